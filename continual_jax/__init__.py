@@ -1,0 +1,1 @@
+"""What GKDE and ODDL share: data, streams, backbones, metrics, checkpoints and baselines."""

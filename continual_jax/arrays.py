@@ -1,0 +1,82 @@
+"""Padding and batching that keep the number of compiled shapes small."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from continual_jax.interrupts import stop_if_asked
+
+Array = jax.Array | np.ndarray
+PyTree = Any
+
+
+def matmul(a: Array, b: Array) -> jax.Array:
+    """`a @ b` in full float32. Accelerators otherwise round the inputs, which ruins distances."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def squared_distances(a: Array, b: Array) -> jax.Array:
+    """`[A,d]`, `[B,d]` -> `[A,B]`. Centre the inputs first: the expansion cancels far from the origin."""
+    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * matmul(a, b.T), 0)
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """Rounds `size` up to 2^k or 1.5 × 2^k."""
+    size = max(size, smallest)
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def pad_rows(x: Array, size: int, value: float = 0) -> np.ndarray:
+    """Lengthens the first axis to `size`, on the host."""
+    x = np.asarray(x)
+    if len(x) == size:
+        return x
+    return np.concatenate([x, np.full((size - len(x), *x.shape[1:]), value, x.dtype)])
+
+
+def padded_batches(x: np.ndarray, batch_size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Yields zero-padded batches of `x`, each with its number of real rows."""
+    size = min(batch_size, 1 << (len(x) - 1).bit_length())
+    for start in range(0, len(x), size):
+        batch = x[start : start + size]
+        yield pad_rows(batch, size), len(batch)
+
+
+def map_rows(function: Callable[[np.ndarray], PyTree], x: np.ndarray, batch_size: int = 512) -> PyTree:
+    """Applies a jitted row-wise `function` in padded batches, and gathers the results on the host."""
+    trees, rows = [], []
+    for batch, real in padded_batches(x, batch_size):
+        stop_if_asked()
+        trees.append(function(batch))
+        rows.append(real)
+        # The device runs one batch ahead of the host, and holds no more than that.
+        trees[-2:-1] = jax.device_get(trees[-2:-1])
+
+    def gather(*leaves: jax.Array) -> np.ndarray:
+        return np.concatenate([np.asarray(leaf)[:n] for leaf, n in zip(leaves, rows, strict=True)])
+
+    return jax.tree.map(gather, *trees)
+
+
+def rows_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
+    """The positions of each integer in `values`, by first appearance, so numbering has no effect."""
+    order = np.argsort(values, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(values[order])) + 1) if len(values) else []
+    return {int(values[rows[0]]): rows for rows in sorted(groups, key=lambda rows: rows[0])}
+
+
+def digest(tree: PyTree) -> str:
+    """A hash of a tree's structure, and of its arrays' types, shapes and values."""
+    hasher = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        array = np.asarray(leaf)
+        hasher.update(
+            f"{jax.tree_util.keystr(path, simple=True, separator='/')}:{array.dtype}{array.shape}".encode()
+        )
+        hasher.update(array.ravel().view(np.uint8).data)
+    return hasher.hexdigest()[:24]

@@ -1,0 +1,64 @@
+"""Checks on the arrays that users bring, made before anything learns from them."""
+
+from typing import Any
+
+import numpy as np
+
+_CHANNEL_COUNTS = (1, 3)
+
+
+def as_inputs(x: Any, name: str = "x") -> np.ndarray:
+    """Returns finite vectors `[N,D]` or images `[N,H,W,C]`, or raises a `ValueError` that says why not."""
+    x = np.asarray(x)
+    if x.dtype.kind in "OV":  # Data frames of mixed types, and bfloat16.
+        try:
+            x = x.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold numbers only: {error}") from None
+    if x.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {x.dtype}")
+    if not 2 <= x.ndim <= 4:
+        raise ValueError(f"{name} must be vectors [N,D] or images [N,H,W] or [N,H,W,C], got shape {x.shape}")
+    if x.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {x.shape}")
+    if x.dtype.kind == "f" and not np.isfinite([x.min(), x.max()]).all():
+        row = np.isfinite(x).reshape(len(x), -1).all(1).argmin()
+        raise ValueError(f"{name} holds NaN or infinite values, first in sample {row}")
+    return x if x.ndim == 2 else _channels_last(x, name)
+
+
+def _channels_last(x: np.ndarray, name: str) -> np.ndarray:
+    if x.ndim == 3:
+        return x[..., None]
+    first, last = x.shape[1] in _CHANNEL_COUNTS, x.shape[3] in _CHANNEL_COUNTS
+    if first and last:
+        raise ValueError(
+            f"the layout of {name}, {x.shape}, is ambiguous: the channels could be first or last. "
+            "Flatten each sample to a vector"
+        )
+    return x.transpose(0, 2, 3, 1) if first else x
+
+
+def as_labels(y: Any, length: int, name: str = "y") -> np.ndarray:
+    """Returns `length` integer or string labels as a vector, or raises a `ValueError` that says why not."""
+    if y is None:
+        raise ValueError(f"{name} is missing: every training sample needs a label")
+    y = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    if y.ndim != 1:
+        raise ValueError(f"{name} must hold one label a sample, not one-hot rows: its shape is {y.shape}")
+    if len(y) != length:
+        raise ValueError(f"there are {length} samples but {len(y)} labels in {name}")
+    if y.dtype.kind == "O":
+        texts = sum(isinstance(label, str) for label in y)
+        y = np.array(y.tolist())
+        if y.dtype.kind == "O" or 0 < texts < length:
+            raise ValueError(f"{name} has missing labels, or mixes numbers and text")
+    if y.dtype.kind == "S":
+        y = np.char.decode(y, "utf-8")
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise ValueError(f"{name} has missing labels (NaN), first in sample {np.isfinite(y).argmin()}")
+    if y.dtype.kind not in "biufU" or (y.dtype.kind == "f" and (y != y.round()).any()):
+        raise ValueError(f"{name} must hold class labels (integers or text), not continuous values")
+    return y

@@ -1,0 +1,60 @@
+"""Small Linen networks."""
+
+import functools
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from continual_jax.arrays import PyTree
+
+
+class MLP(nn.Module):
+    """Dense ReLU layers on the flattened input."""
+
+    widths: Sequence[int]
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for width in self.widths:
+            x = nn.relu(nn.Dense(width)(x))
+        return x
+
+
+class Classifier(nn.Module):
+    """A trunk and a linear layer. That layer starts at zero, so that adding classes later changes nothing."""
+
+    trunk: nn.Module
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="logits")(
+            self.trunk(x, train)
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def forward(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:
+    """Applies a network for inference."""
+    return network.apply(variables, x)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array, seen: jax.Array) -> jax.Array:
+    """Each example's cross-entropy among the classes that have been `seen`."""
+    return optax.softmax_cross_entropy_with_integer_labels(jnp.where(seen, logits, -1e30), labels)
+
+
+def widen(tree: PyTree, num_classes: int) -> PyTree:
+    """Pads every `Classifier`'s last layer in `tree`, and every mask named `seen`, to `num_classes`."""
+
+    def pad(path: tuple, leaf: np.ndarray) -> np.ndarray:
+        if not {"logits", "seen"} & {jax.tree_util.keystr((step,), simple=True) for step in path}:
+            return leaf
+        return np.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, num_classes - leaf.shape[-1])])
+
+    return jax.tree.map_with_path(pad, tree)

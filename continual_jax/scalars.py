@@ -1,0 +1,45 @@
+"""A run's scalars, as JSON Lines and for TensorBoard."""
+
+import json
+from typing import Any, Self
+
+from etils import epath
+from tensorboardX import SummaryWriter
+
+from continual_jax.learner import Event
+
+SCALARS = "scalars.jsonl"
+
+
+class ScalarLog:
+    """Appends events. A resumed run keeps the first `count`, which its checkpoint had covered."""
+
+    def __init__(self, folder: epath.Path, count: int) -> None:
+        self.path, self.count = folder / SCALARS, count
+        kept = self.path.read_text().splitlines(keepends=True)[:count] if self.path.exists() else []
+        self.path.write_text("".join(kept))
+        self._board = SummaryWriter(str(folder / "tensorboard"))
+
+    def write(self, events: list[Event]) -> None:
+        with self.path.open("a") as file:
+            file.writelines(json.dumps(event) + "\n" for event in events)
+        self.count += len(events)
+        for event in events:
+            for name in event.keys() - {"samples"}:
+                self._board.add_scalar(name, event[name], int(event["samples"]))
+
+    def flush(self) -> int:
+        """Returns the number of events so far."""
+        self._board.flush()
+        return self.count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._board.close()
+
+
+def read_scalars(folder: epath.Path) -> list[Event]:
+    path = folder / SCALARS
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -1,0 +1,64 @@
+"""What a learner says about a batch of samples."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import log_softmax
+
+
+class Scores(NamedTuple):
+    """Scores from K components (task models, in GKDE), each of which knows up to c classes.
+
+    Attributes:
+      route: `[B,K]`, how well each component fits the sample. The highest one answers.
+      within: `[B,K,c]`, each component's scores for its classes, `-inf` in unused slots.
+      classes: `[K,c]`, the class in each slot, -1 if unused.
+      logits: `[B,C]`, the log-probability of each class, up to a constant a row.
+      log_density: `[B]`, the model's density at the sample. Low means novel.
+    """
+
+    route: np.ndarray
+    within: np.ndarray
+    classes: np.ndarray
+    logits: np.ndarray
+    log_density: np.ndarray
+
+    @classmethod
+    def from_components(cls, route: np.ndarray, within: np.ndarray, classes: np.ndarray) -> "Scores":
+        """For independent components: P(class) = Σ_k P(k | x) P(class | x, k), which is GKDE's Eq. 1."""
+        joint = log_softmax(route, axis=1)[..., None] + log_softmax(within, axis=2)
+        logits = np.full((len(route), classes.max() + 1), -np.inf, joint.dtype)
+        for k, slots in enumerate(classes):
+            known = slots[slots >= 0]
+            logits[:, known] = np.logaddexp(logits[:, known], joint[:, k, slots >= 0])
+        return cls(route, within, classes, logits, route.max(1))
+
+    @classmethod
+    def from_logits(
+        cls, logits: np.ndarray, classes: np.ndarray, log_density: np.ndarray | None = None
+    ) -> "Scores":
+        """For class scores that are comparable across components: the best class picks the component."""
+        within = np.where(classes >= 0, logits[:, classes], -np.inf)
+        route = within.max(2)
+        return cls(route, within, classes, logits, route.max(1) if log_density is None else log_density)
+
+    def predict(self, component: int | None = None, among: np.ndarray | None = None) -> np.ndarray:
+        """Each sample's class, from its own best component unless one is given, and `among` some classes."""
+        chosen = self.route.argmax(1) if component is None else np.full(len(self.route), component)
+        rows = np.arange(len(chosen))
+        within, classes = self.within[rows, chosen], self.classes[chosen]
+        if among is not None:
+            within = np.where(np.isin(classes, among), within, -np.inf)
+        return classes[rows, within.argmax(1)]
+
+    def probabilities(self) -> np.ndarray:
+        """`[B,C]` class probabilities."""
+        return np.exp(log_softmax(self.logits.astype(np.float64), axis=1))
+
+
+def class_table(class_lists: list) -> np.ndarray:
+    """Lists of classes, one a component, as the padded `classes` array of `Scores`."""
+    table = np.full((len(class_lists), max(map(len, class_lists))), -1)
+    for row, classes in zip(table, class_lists, strict=True):
+        row[: len(classes)] = classes
+    return table

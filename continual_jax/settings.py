@@ -1,0 +1,123 @@
+"""The settings that every method shares, and the means to declare and check settings."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+PRESETS = ("default", "paper")
+SCENARIOS = ("split", "permuted", "blurry", "recurring", "imbalanced")
+BACKBONES = ("auto", "identity", "mlp", "patches")
+
+
+def setting(
+    default: T,
+    description: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    choices: Sequence[str] | None = None,
+) -> T:
+    """A dataclass field with its help text and allowed values."""
+    rules = {"least": least, "above": above, "most": most, "choices": choices}
+    return dataclasses.field(default=default, metadata={"description": description, **rules})
+
+
+@dataclasses.dataclass
+class StreamConfig:
+    """How a data set becomes a stream."""
+
+    scenario: str = setting("split", "How tasks differ.", choices=SCENARIOS)
+    num_tasks: int | None = setting(None, "Tasks; none means 5, or one a class if fewer.", least=1)
+    class_order: str = setting("", "Every class, comma-separated, in order of arrival; empty is sorted.")
+    order_seed: int | None = setting(None, "Shuffles the class order.", least=0)
+    samples_per_task: int | None = setting(None, "Keeps at most this many training samples a task.", least=1)
+    blur: float = setting(0.1, "blurry: the share of samples moved to a random task.", least=0, most=1)
+    cycles: int = setting(2, "recurring: how often each task comes, with fresh samples.", least=1)
+    imbalance: float = setting(10.0, "imbalanced: the largest class's size over the smallest's.", least=1)
+    validation: float = setting(0.0, "Evaluates on this share of the training data.", least=0, most=0.9)
+    evaluations: int = setting(20, "The most rows of the accuracy matrix that are measured.", least=1)
+
+
+@dataclasses.dataclass
+class BackboneConfig:
+    """How inputs become features."""
+
+    name: str = setting("auto", "auto chooses from the data.", choices=BACKBONES)
+    fine_tune: bool = setting(False, "Trains a copy of the network in each task model or component.")
+    center: bool = setting(True, "identity: subtracts the mean of the stream's first samples.")
+    width: int = setting(400, "mlp: units in each of the two layers.", least=1)
+    filters: int = setting(256, "patches: the number of filters.", least=1)
+    channels: int = setting(128, "patches: principal components kept in each cell.", least=1)
+    patch_size: int = setting(6, "patches: a filter's side, at most half the image's.", least=2)
+    grid: int = setting(4, "patches: pooling cells along each side.", least=1)
+    mirror: bool = setting(False, "patches: averages with the mirror image. Suits photographs, not text.")
+
+
+@dataclasses.dataclass
+class Config:
+    """The whole recipe for a run. Each method adds its own fields."""
+
+    seed: int = setting(0, "Seeds the stream, the backbone and the learner.", least=0, most=2**31 - 1)
+    stream: StreamConfig = dataclasses.field(default_factory=StreamConfig)
+    backbone: BackboneConfig = dataclasses.field(default_factory=BackboneConfig)
+
+    #: What `preset="paper"` changes, by dotted name.
+    PAPER: typing.ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def create(cls, preset: str = "default", overrides: Mapping[str, Any] | None = None) -> Self:
+        """A checked config: a preset, then `overrides` by dotted name, such as `{"backbone.grid": 3}`."""
+        if preset not in PRESETS:
+            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
+        config = cls()
+        known = {name: (owner, field) for name, owner, field in walk(config)}
+        for name, value in {**(cls.PAPER if preset == "paper" else {}), **(overrides or {})}.items():
+            if name not in known:
+                raise ValueError(f"there is no setting {name!r}")
+            owner, field = known[name]
+            setattr(owner, field.name, _checked(name, field, value))
+        config.check()
+        return config
+
+    def check(self) -> None:
+        """Raises a `ValueError` for settings that contradict each other."""
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted name, as `create` takes them."""
+        return {name: getattr(owner, field.name) for name, owner, field in walk(self)}
+
+
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field]]:
+    """Yields each setting's dotted name, the dataclass that holds it, and its field."""
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, config, field
+
+
+def _checked(name: str, field: dataclasses.Field, value: Any) -> Any:
+    kind, *optional = typing.get_args(field.type) or (field.type,)
+    if value is None and optional:
+        return None
+    if not isinstance(value, {int: numbers.Integral, float: numbers.Real}.get(kind, kind)):
+        raise ValueError(f"{name} must be of type {kind.__name__}, got {value!r}")
+    value, rules = kind(value), field.metadata
+    if kind is float and not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    if rules["choices"] and value not in rules["choices"]:
+        raise ValueError(f"{name} must be one of {', '.join(rules['choices'])}, got {value!r}")
+    if rules["least"] is not None and value < rules["least"]:
+        raise ValueError(f"{name} must be at least {rules['least']}, got {value}")
+    if rules["above"] is not None and value <= rules["above"]:
+        raise ValueError(f"{name} must be greater than {rules['above']}, got {value}")
+    if rules["most"] is not None and value > rules["most"]:
+        raise ValueError(f"{name} must be at most {rules['most']}, got {value}")
+    return value

@@ -1,0 +1,122 @@
+"""One KDE for all tasks: a shared full bandwidth matrix (Eq. 2), and least-squares anchor weights.
+
+The bandwidth matrix is the pooled within-class covariance, shrunk toward the columns' squared ranges.
+Class c scores `Σ_i w_ic K_H(z - a_i)`, with `w = (K + ridge / counts)⁻¹ onehot`. As the ridge grows this
+becomes the plain prior × density of Eq. 8. A small ridge removes the blur that a wide kernel adds.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from continual_jax.arrays import Array, matmul, squared_distances
+
+# Kernel values below exp(-30) add nothing, and denormal numbers slow the factorisation down.
+_MAX_EXPONENT = 30.0
+_MIN_RIDGE = 3e-3
+
+
+class AnchorTable(NamedTuple):
+    """Every anchor in one padded table. Padding has a count of 0."""
+
+    points: Array  # [M,D]
+    counts: Array  # [M]
+    groups: Array  # [M], indexes `means`.
+    means: Array  # [G,D], the mean that each group's scatter was taken about.
+    labels: Array  # [M]
+
+
+class Metric(NamedTuple):
+    """Maps features to the space in which the bandwidth matrix is the identity."""
+
+    centre: jax.Array
+    scale: Array
+    factor: jax.Array
+
+    def whiten(self, x: Array) -> jax.Array:
+        return solve_triangular(self.factor, ((x - self.centre) * self.scale).T, lower=True).T
+
+
+class PooledKDE(NamedTuple):
+    """A fitted model. `anchors` are whitened, and the kernel is `exp(-sharpness × squared distance)`."""
+
+    metric: Metric
+    anchors: jax.Array
+    counts: Array
+    weights: jax.Array
+    sharpness: float
+
+
+@jax.jit
+def fit_metric(
+    covariance: Array, scale: Array, shrinkage: float, table: AnchorTable
+) -> tuple[Metric, jax.Array]:
+    """Returns the metric and the whitened anchors, whose mean squared distance to their group's mean is 1.
+
+    Args:
+      covariance: `[D,D]`, any multiple of the within-class covariance. Only its lower triangle is read.
+      scale: `[D]`, one over each column's range, and 0 for a constant column.
+      shrinkage: from 0, the covariance itself, to 1, the squared ranges.
+      table: the anchors.
+    """
+    covariance = covariance * scale[:, None] * scale
+    variance = jnp.trace(covariance) / jnp.maximum((scale > 0).sum(), 1)
+    covariance = jnp.where(variance > 0, covariance / variance, 0)
+    shrunk = (1 - shrinkage) * covariance + shrinkage * jnp.eye(len(scale))
+    factor = jax.lax.linalg.cholesky(shrunk, symmetrize_input=False)
+    real = table.counts > 0
+    metric = Metric(jnp.mean(table.points, 0, where=real[:, None]), scale, factor)
+    anchors = jnp.where(real[:, None], metric.whiten(table.points), 0)
+
+    within = jnp.mean(((anchors - metric.whiten(table.means)[table.groups]) ** 2).sum(1), where=real)
+    spread = jnp.maximum(within, 1e-4 * jnp.mean((anchors**2).sum(1), where=real))
+    unit = jnp.where(spread > 0, jax.lax.rsqrt(spread), 1)
+    return metric._replace(scale=scale * unit), anchors * unit
+
+
+@functools.partial(jax.jit, static_argnames="num_classes")
+def fit_weights(
+    distances: jax.Array, counts: Array, labels: Array, num_classes: int, sharpness: float, ridge: float
+) -> jax.Array:
+    """Kernel ridge regression of one-hot labels on the anchors, each weighing as much as its samples."""
+    real = counts > 0
+    targets = jax.nn.one_hot(labels, num_classes, dtype=jnp.float32)
+    kernel = jnp.where(real[:, None] & real, jnp.exp(-jnp.minimum(sharpness * distances, _MAX_EXPONENT)), 0)
+    diagonal = jnp.eye(len(counts), dtype=bool)
+
+    def solve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        floor = state[0]
+        matrix = jnp.where(diagonal, 1 + floor + ridge / jnp.where(real, counts, 1), kernel)
+        factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return 10 * floor, cho_solve((factor, True), jnp.where(real[:, None], targets, 0))
+
+    # Rounding can leave a nearly singular kernel matrix indefinite. A higher floor then mends it.
+    start = jnp.float32(_MIN_RIDGE), jnp.full(targets.shape, jnp.nan, jnp.float32)
+    return jax.lax.while_loop(lambda state: jnp.isnan(state[1]).any() & (state[0] < 1e4), solve, start)[1]
+
+
+@jax.jit
+def class_scores(distances: jax.Array, counts: Array, weights: jax.Array, sharpness: float) -> jax.Array:
+    """Weighted kernel sums `[B,C]`, over the nearest anchor's kernel so that they never underflow."""
+    distances = jnp.where(counts > 0, distances, jnp.inf)
+    return matmul(jnp.exp(-sharpness * (distances - distances.min(1, keepdims=True))), weights)
+
+
+@jax.jit
+def pooled_scores(kde: PooledKDE, x: Array) -> tuple[jax.Array, jax.Array]:
+    """Returns class logits `[B,C]`, and the log of the KDE over all anchors `[B]`, less its constant."""
+    distances = squared_distances(kde.metric.whiten(x), kde.anchors)
+    logits = class_scores(distances, kde.counts, kde.weights, kde.sharpness)
+    return logits, jax.nn.logsumexp(
+        jnp.log(kde.counts / kde.counts.sum()) - kde.sharpness * distances, axis=1
+    )
+
+
+def class_rarity(table: AnchorTable, num_classes: int) -> np.ndarray:
+    """The mean class size over each class's size, `[C]`, and 0 for a class that has no anchors."""
+    totals = np.bincount(table.labels, table.counts, num_classes)
+    return np.asarray(np.where(totals > 0, totals[totals > 0].mean() / np.maximum(totals, 1), 0), np.float32)

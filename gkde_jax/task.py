@@ -1,0 +1,92 @@
+"""One task's model, and its training with the KDE loss."""
+
+import functools
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from continual_jax.arrays import PyTree, map_rows
+from continual_jax.backbones import Backbone
+from continual_jax.interrupts import stop_if_asked
+from continual_jax.networks import forward
+from continual_jax.training import TrainState, adam_step, check_finite, init_state, shuffled_batches
+from gkde_jax.anchors import draw_anchor_rows
+from gkde_jax.config import GKDEConfig
+from gkde_jax.loss import kde_loss
+
+
+class Encoder(nn.Module):
+    """The task's own copy of the backbone, if it is fine-tuned, and the linear projection head."""
+
+    trunk: nn.Module | None
+    dimension: int
+    unit_length: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        z = nn.Dense(self.dimension, name="head")(x if self.trunk is None else self.trunk(x, train))
+        return z * jax.lax.rsqrt((z * z).sum(1, keepdims=True) + 1e-24) if self.unit_length else z
+
+
+class TaskModel(NamedTuple):
+    """A frozen task: encoder variables, anchors `[C,n,d]`, class priors `[C]` and class numbers `[C]`."""
+
+    variables: PyTree
+    anchors: np.ndarray
+    priors: np.ndarray
+    classes: np.ndarray
+
+
+def train_task(
+    encoder: Encoder, backbone: Backbone, config: GKDEConfig, x: np.ndarray, y: np.ndarray, index: int
+) -> tuple[TaskModel, list[float]]:
+    """Trains the `index`-th task's model, and returns it with each epoch's mean loss."""
+    rng = np.random.default_rng([config.seed, 4, index])
+    key = jax.random.fold_in(jax.random.key(config.seed), index)
+    classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
+    priors = np.asarray(counts / len(y), np.float32)
+    state = init_state(encoder, key, x[:1], backbone.trunk_variables)
+
+    def fresh_anchors() -> np.ndarray:
+        drawn = draw_anchor_rows(rng, labels, len(classes), config.num_anchors)
+        rows, places = np.unique(drawn, return_inverse=True)
+        z = map_rows(functools.partial(forward, encoder, state.variables), x[rows], config.batch_size)[places]
+        return z + config.anchor_noise * config.bandwidth * rng.standard_normal(z.shape, np.float32)
+
+    losses = []
+    rates = config.bandwidth, config.learning_rate, config.weight_decay
+    for _ in range(config.epochs):
+        anchors, epoch = jax.device_put(fresh_anchors()), []
+        for rows, real in shuffled_batches(rng, len(x), config.batch_size):
+            stop_if_asked()
+            batch = x[rows], labels[rows], real
+            state, loss = _train_step(encoder, config.loss, state, key, batch, anchors, priors, rates)
+            epoch.append(loss)
+        losses.append(float(np.mean(jax.device_get(epoch))))
+        check_finite(losses[-1])
+    model = TaskModel(jax.device_get(state.variables), fresh_anchors(), priors, classes)
+    check_finite(model.anchors)
+    return model, losses
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _train_step(
+    encoder: Encoder,
+    form: str,
+    state: TrainState,
+    key: jax.Array,
+    batch: tuple[jax.Array, jax.Array, jax.Array],
+    anchors: jax.Array,
+    priors: jax.Array,
+    rates: tuple[float, float, float],
+) -> tuple[TrainState, jax.Array]:
+    (x, labels, real), (bandwidth, learning_rate, weight_decay) = batch, rates
+
+    def loss(z: jax.Array) -> jax.Array:
+        return kde_loss(z, labels, jax.lax.stop_gradient(anchors), bandwidth, priors=priors, form=form).mean(
+            where=real
+        )
+
+    return adam_step(encoder, state, key, x, loss, learning_rate, weight_decay)

@@ -1,0 +1,77 @@
+"""What every command shares: short help, one-line errors and the compilation cache."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+import jax
+import platformdirs
+from absl import app, flags, logging
+
+from continual_jax.interrupts import Interrupted
+
+
+def run_command(
+    main: Callable[[], None], usage: str | None, define_late_flags: Callable[[list[str]], None] | None = None
+) -> None:
+    """Parses the flags and calls `main`.
+
+    Args:
+      main: the command.
+      usage: the text that `--help` leads with.
+      define_late_flags: defines the flags that depend on other flags, given the arguments.
+    """
+
+    def parse(argv: list[str]) -> list[str]:
+        with _one_line_errors():
+            if {"-h", "--help", "--helpshort"} & set(argv):
+                print(_help(usage or ""))
+                sys.exit(0)
+            if define_late_flags:
+                define_late_flags(argv)
+            if extra := flags.FLAGS(argv)[1:]:
+                raise ValueError(f"unexpected argument {extra[0]!r}: flags look like --name=value")
+        return argv[:1]
+
+    def call(_: list[str]) -> None:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.FATAL)  # Orbax narrates every save.
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            jax.config.update(
+                "jax_compilation_cache_dir", platformdirs.user_cache_dir("continual-jax") + "/xla"
+            )
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        with _one_line_errors():
+            main()
+
+    app.run(call, flags_parser=parse)
+
+
+def _help(usage: str) -> str:
+    ours = [
+        flag
+        for module, found in flags.FLAGS.flags_by_module_dict().items()
+        for flag in found
+        if _is_ours(module)
+    ]
+    lines = [
+        f"  --{flag.name:<19}{flag.help}" + (f" [{flag.default}]" if flag.default else "") for flag in ours
+    ]
+    return "\n".join([usage.strip(), "", *lines])
+
+
+def _is_ours(module: str) -> bool:
+    return module == sys.argv[0] or module.split(".")[0] in ("launch", "continual_launch")
+
+
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, ImportError, flags.Error) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except Interrupted as stop:
+        print(f"Stopped by {stop}. Run the same command to continue.", file=sys.stderr)
+        sys.exit(128 + stop.number)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,106 @@
+"""The flags and the output that the training commands share."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+from ml_collections import config_flags
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from continual_jax import experiment
+from continual_jax.learner import Learner
+from continual_jax.settings import BACKBONES, PRESETS, SCENARIOS, Config, walk
+from continual_jax.store import Store
+from continual_launch.command import run_command
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("dataset", "digits", "digits, or an .npz file.")
+flags.DEFINE_enum("scenario", None, SCENARIOS, "split if not given.")
+flags.DEFINE_integer("num_tasks", None, "5 if not given.")
+flags.DEFINE_enum("backbone", None, BACKBONES, "auto if not given.")
+flags.DEFINE_enum("preset", "default", PRESETS, "paper follows the publication.")
+flags.DEFINE_integer("seed", None, "0 if not given.")
+flags.DEFINE_string("workdir", None, "Gets the model and results.json; a folder under runs/ if not given.")
+flags.DEFINE_string("model", None, "A saved model to add this data to. It brings its own settings.")
+flags.DEFINE_float("checkpoint_seconds", None, "The least time between checkpoints.", lower_bound=0)
+flags.DEFINE_bool("settings", False, "Lists what --config.NAME=VALUE can set, with the values for this run.")
+
+_SHORTHANDS = {
+    "scenario": "stream.scenario",
+    "num_tasks": "stream.num_tasks",
+    "backbone": "backbone.name",
+    "seed": "seed",
+}
+_FIGURES = {
+    "accuracy": "Accuracy, per sample",
+    "grouped_accuracy": "Grouped accuracy",
+    "within_task_accuracy": "Within-task accuracy",
+    "forgetting": "Forgetting",
+}
+
+
+def run_training(learner_type: Callable[[], type[Learner]], usage: str | None) -> None:
+    """Runs a training command. `learner_type` is called once the ordinary flags have been read."""
+
+    def define_config(argv: list[str]) -> None:
+        FLAGS(argv, known_only=True)
+        config = learner_type().config_type()
+        names = config.flat()
+        for argument in argv:
+            name = argument.split("=")[0].lstrip("-").removeprefix("no")
+            if (
+                argument.startswith("-")
+                and name.startswith("config.")
+                and name.removeprefix("config.") not in names
+            ):
+                raise ValueError(f"there is no setting --{name}: --settings lists them")
+        config_flags.DEFINE_config_dataclass("config", config, sys_argv=argv)
+
+    run_command(lambda: _train(learner_type()), usage, define_config)
+
+
+def _config(learner_type: type[Learner]) -> Config:
+    overrides = {}
+    if FLAGS.model and (manifest := Store(FLAGS.model).manifest())["method"] == learner_type.name:
+        overrides = {
+            name: value for name, value in manifest["config"].items() if not name.startswith("stream.")
+        }
+    overrides |= {name: FLAGS[flag].value for flag, name in _SHORTHANDS.items() if FLAGS[flag].present}
+    given = config_flags.get_override_values(FLAGS["config"])
+    return learner_type.config_type.create(FLAGS.preset, overrides | given)
+
+
+def _train(learner_type: type[Learner]) -> None:
+    config = _config(learner_type)
+    if FLAGS.settings:
+        for name, owner, field in walk(config):
+            print(f"--config.{name}={getattr(owner, field.name)}\n    {field.metadata['description']}")
+        return
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task(learner_type.name, total=None)
+        results = experiment.run(
+            learner_type,
+            config,
+            FLAGS.dataset,
+            FLAGS.workdir,
+            start_from=FLAGS.model,
+            checkpoint_seconds=FLAGS.checkpoint_seconds,
+            on_progress=lambda done, total: progress.update(bar, completed=done, total=total),
+            on_note=lambda note: print(note, file=sys.stderr),
+        )
+    _print_results(results)
+
+
+def _print_results(results: dict[str, Any]) -> None:
+    table = Table(results["method"], "")
+    for key, title in _FIGURES.items():
+        if results[key] is not None:
+            table.add_row(title, f"{results[key]:.2%}")
+    table.add_row("Components", str(results["num_components"]))
+    table.add_row("Seconds", f"{results['seconds']:.1f}")
+    Console().print(table)
+    print(f"Saved in {results['workdir']}")

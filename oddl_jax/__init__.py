@@ -1,0 +1,23 @@
+"""ODDL: a task-free mixture that grows when a discrepancy estimate says that the stream has changed."""
+
+from typing import TYPE_CHECKING
+
+from continual_jax.lazy import lazy_names
+from oddl_jax.expansion import class_distance, discrepancy, should_expand, zero_one
+from oddl_jax.selection import diversity_scores
+
+if TYPE_CHECKING:
+    from oddl_jax.config import ODDLConfig
+    from oddl_jax.learner import ODDL
+
+__all__ = [
+    "ODDL",
+    "ODDLConfig",
+    "class_distance",
+    "discrepancy",
+    "diversity_scores",
+    "should_expand",
+    "zero_one",
+]
+
+__getattr__ = lazy_names(__name__, {"ODDL": "learner", "ODDLConfig": "config"})

@@ -1,0 +1,130 @@
+"""The expansion loop: plain Python around jitted steps."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from continual_jax.arrays import pad_rows
+from continual_jax.backbones import Backbone
+from continual_jax.learner import Event, Learner, Parts
+from continual_jax.scores import Scores
+from oddl_jax.config import ODDLConfig
+from oddl_jax.expansion import should_expand
+from oddl_jax.kde import KDEMixture
+from oddl_jax.memory import Memory, append, empty_memory, remove
+from oddl_jax.mixture import Mixture
+from oddl_jax.neural import NeuralMixture
+from oddl_jax.selection import select_leaving
+
+
+class ODDL(Learner):
+    """Task-free learning. Samples are taken in rounds of a fixed size, however the calls cut the stream."""
+
+    name = "oddl"
+    config_type = ODDLConfig
+    task_free = True
+
+    def __init__(self, config: ODDLConfig, backbone: Backbone, num_classes: int) -> None:
+        self.config = config
+        self.mixture: Mixture = (KDEMixture if config.components == "kde" else NeuralMixture)(
+            config, backbone, num_classes
+        )
+        self.memory = empty_memory(config.memory_size, backbone.dimension)
+        self.samples_seen = 0
+        # The samples of a round that is not complete yet.
+        self._x, self._y = np.zeros((0, backbone.dimension), np.float32), np.zeros(0, np.int32)
+        self._settled: Mixture | None = None
+
+    @property
+    def num_components(self) -> int:
+        return self._final().num_components
+
+    @property
+    def holds_raw_samples(self) -> bool:
+        return True
+
+    def learn(self, x: np.ndarray, y: np.ndarray) -> list[Event]:
+        self._settled = None
+        x, y = np.concatenate([self._x, x]), np.concatenate([self._y, y], dtype=np.int32)
+        size = self.config.round_size
+        whole = len(y) // size * size
+        self._x, self._y = x[whole:].copy(), y[whole:]
+        events = []
+        for start in range(0, whole, size):
+            self._take(x[start : start + size], y[start : start + size])
+            if int(self.memory.size) + size > self.config.memory_size:
+                events.append(self._expand_or_make_room())
+        return events
+
+    def end_task(self) -> None:
+        pass
+
+    def _take(self, x: np.ndarray, y: np.ndarray) -> None:
+        size = self.config.round_size
+        self.memory = append(self.memory, pad_rows(x, size), pad_rows(y, size), len(y))
+        self.samples_seen += len(y)
+        self.mixture.train(self.memory, int(y.max()))
+
+    def _expand_or_make_room(self) -> Event:
+        config, mixture = self.config, self.mixture
+        event: Event = {"samples": self.samples_seen}
+        assess_key, select_key = _keys(config.seed, self.samples_seen % 2**31)
+        expand = not mixture.num_frozen
+        if not expand:
+            discrepancies, diversity = jax.device_get(mixture.assess(self.memory, assess_key))
+            event["discrepancy"] = float(discrepancies.min())
+            expand = (
+                bool(should_expand(discrepancies, config.threshold))
+                and mixture.num_components < config.max_components
+            )
+        if expand:
+            mixture.expand(self.memory)
+            leaving = np.ones(config.memory_size, bool)
+        else:
+            leaving = np.asarray(
+                select_leaving(self.memory, diversity, select_key, config.evict, config.selection)
+            )
+            mixture.retire(self.memory, leaving)
+        self.memory = remove(self.memory, leaving)
+        return event | {"components": mixture.num_frozen}
+
+    def _final(self) -> Mixture:
+        """The mixture as it would be if the stream ended here, so that the newest samples count too."""
+        if self._settled is None:
+            twin = copy.copy(self)
+            twin.mixture, twin.memory = self.mixture.copy(), jax.tree.map(jnp.array, self.memory)
+            if len(self._y):
+                twin._take(self._x, self._y)
+            if twin.memory.size:
+                twin.mixture.retire(twin.memory, np.asarray(twin.memory.used))
+            self._settled = twin.mixture
+        return self._settled
+
+    def scores(self, x: np.ndarray) -> Scores:
+        return self._final().scores(x)
+
+    def parts(self) -> Parts:
+        size = self.config.round_size
+        memory = {
+            "buffer": jax.tree.map(np.array, self.memory),
+            "round": Memory(pad_rows(self._x, size), pad_rows(self._y, size), np.asarray(len(self._y))),
+            "samples_seen": np.asarray(self.samples_seen),
+        }
+        return self.mixture.parts() | {"memory": memory}
+
+    def restore(self, parts: Parts) -> None:
+        self.mixture.restore(parts)
+        self.memory = jax.tree.map(jnp.array, Memory(**parts["memory"]["buffer"]))
+        x, y, size = Memory(**parts["memory"]["round"])
+        self._x, self._y, self.samples_seen = (
+            np.array(x[:size]),
+            np.array(y[:size]),
+            int(parts["memory"]["samples_seen"]),
+        )
+
+
+@jax.jit
+def _keys(seed: int, step: int) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), step)))
