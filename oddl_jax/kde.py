@@ -40,7 +40,7 @@ class Prototypes(NamedTuple):
 
 @jax.jit
 def _compare(prototypes: Prototypes, memory: Memory) -> tuple[Assessment, jax.Array]:
-    """Returns the assessment, and each sample's best prototype (-1 if no component knows its class).
+    """Returns the assessment, and each sample's best prototype (-1 if it is new).
 
     The two hypotheses in Eq. 17 are routers: the mixture's own, which never answers "new", and the one that
     may also pick the evaluator. Both go by the joint likelihood of a sample and its label.
@@ -75,7 +75,7 @@ def _compare(prototypes: Prototypes, memory: Memory) -> tuple[Assessment, jax.Ar
     never = jnp.zeros_like
     source, target = (never(counts == 1), counts == 1), (never(new), new)
     estimate = discrepancy(source, target, source_weights=weights, target_weights=used)
-    return Assessment(estimate[None], new.astype(jnp.float32)), jnp.where(same.any(1), known.argmax(1), -1)
+    return Assessment(estimate[None], new.astype(jnp.float32)), jnp.where(new, -1, known.argmax(1))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,0 +1,85 @@
+"""Small data sets and models for the tests."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from continual_jax.data import Dataset
+from continual_jax.model import Model
+from gkde_jax import GKDE
+from oddl_jax import ODDL
+
+SMALL_NEURAL = {"memory_size": 100, "round_size": 20, "evict": 20, "hidden": 32, "latent": 4, "generated": 64}
+SMALL_NEURAL |= {"learning_rate": 0.01, "batch_size": 32}
+SMALL_HEADS = {"embedding_dim": 8, "num_anchors": 20, "epochs": 4, "batch_size": 32, "learning_rate": 0.02}
+
+#: A learner type, preset and overrides for each way that a model can be built.
+VARIANTS = {
+    "gkde": (GKDE, "default", {}),
+    "gkde-paper": (GKDE, "paper", SMALL_HEADS),
+    "oddl": (ODDL, "default", {"buffer_size": 256}),
+    "oddl-paper": (ODDL, "paper", SMALL_NEURAL),
+}
+
+
+def blobs(classes=6, size=80, dimension=12, spread=2.0, seed=0):
+    """Gaussian classes with unit noise, in random order."""
+    rng = np.random.default_rng(seed)
+    centres = spread * rng.standard_normal((classes, dimension))
+
+    def split(n):
+        y = rng.permutation(np.repeat(np.arange(classes), n))
+        return np.float32(centres[y] + rng.standard_normal((len(y), dimension))), y
+
+    return Dataset.from_arrays(*split(size), *split(20))
+
+
+def configure(variant, **overrides):
+    kind, preset, base = VARIANTS[variant]
+    return kind, kind.config_type.create(preset, base | overrides)
+
+
+def new_model(variant, x, labels=(), **overrides):
+    return Model.create(*configure(variant, **overrides), x, np.array(labels, int))
+
+
+def teach(model, x, y):
+    events = model.learn(model.backbone(x), y)
+    model.learner.end_task()
+    return events
+
+
+def trained(variant, data, tasks, **overrides):
+    """A model that has learned the given lists of classes in turn."""
+    model = new_model(variant, data.x_train[np.isin(data.y_train, tasks[0])], **overrides)
+    for classes in tasks:
+        rows = np.isin(data.y_train, classes)
+        teach(model, data.x_train[rows], data.y_train[rows])
+    return model
+
+
+def scores(model, x):
+    return model.learner.scores(model.backbone(x))
+
+
+def predict(model, x):
+    return model.labels[scores(model, x).predict()]
+
+
+def accuracy(model, data):
+    return np.mean(predict(model, data.x_test) == data.y_test)
+
+
+def save_npz(path, data):
+    np.savez(path, **vars(data))
+    return path
+
+
+def command_line(name, *arguments):
+    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+
+
+def command(name, *arguments, **options):
+    return subprocess.run(command_line(name, *arguments), capture_output=True, text=True, **options)

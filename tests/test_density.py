@@ -1,0 +1,181 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+from scipy.stats import gaussian_kde, multivariate_normal
+from sklearn.neighbors import KernelDensity
+
+from gkde_jax import kde_log_density, kde_loss
+
+B, C, N, D = 13, 3, 17, 5
+
+
+def problem(seed=0):
+    rng = np.random.default_rng(seed)
+    z, anchors = rng.standard_normal((B, D), np.float32), rng.standard_normal((C, N, D), np.float32)
+    mask = rng.random((C, N)) < 0.7
+    return z, anchors, mask
+
+
+def bandwidth_of(kind):
+    rng = np.random.default_rng(1)
+    root = rng.standard_normal((D, D))
+    choices = {"scalar": 0.7, "diagonal": rng.uniform(0.3, 2, D), "full": root @ root.T / D + 0.2 * np.eye(D)}
+    return np.asarray(choices[kind], np.float32)
+
+
+def oracle(z, anchors, bandwidth, mask):
+    z, anchors, h = (np.asarray(a).astype(np.float64) for a in (z, anchors, bandwidth))
+    kernel = multivariate_normal(cov=(h + h.T) / 2 if h.ndim == 2 else np.eye(D) * h**2)
+    logs = [kernel.logpdf(z[:, None] - a[m]).reshape(len(z), -1) for a, m in zip(anchors, mask, strict=True)]
+    return np.stack([logsumexp(log, 1) - np.log(log.shape[1]) for log in logs], 1)
+
+
+def numerical_gradient(function, x):
+    x = np.asarray(x, np.float64)
+    steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    return np.reshape([(function(x + step) - function(x - step)) / 2e-6 for step in steps], x.shape)
+
+
+KINDS = pytest.mark.parametrize("kind", ["scalar", "diagonal", "full"])
+
+
+@KINDS
+@pytest.mark.parametrize("block_size", [None, 5, 100, 500])
+def test_matches_the_oracle_at_any_tile_size(kind, block_size):
+    z, anchors, mask = problem()
+    got = kde_log_density(z, anchors, bandwidth_of(kind), mask=mask, block_size=block_size)
+    np.testing.assert_allclose(got, oracle(z, anchors, bandwidth_of(kind), mask), rtol=1e-4)
+
+
+@KINDS
+@pytest.mark.parametrize(("shift", "gap", "dtype"), [(1e6, 0, "float32"), (0, 1e3, "float32"), (30, 0, "bfloat16")])
+def test_keeps_its_digits(kind, shift, gap, dtype):
+    z, anchors, mask = problem()
+    z = jnp.asarray(z + shift + gap * (np.arange(B) % C)[:, None], dtype)
+    anchors = jnp.asarray(anchors + shift + gap * np.arange(C)[:, None, None], dtype)
+    got = kde_log_density(z, anchors, bandwidth_of(kind), mask=mask)
+    assert got.dtype == jnp.float32
+    np.testing.assert_allclose(got, oracle(z, anchors, bandwidth_of(kind), mask), rtol=1e-3)
+
+
+def test_agrees_with_scikit_learn_and_scipy():
+    z, anchors, _ = problem()
+    expected = KernelDensity(bandwidth=0.6).fit(anchors[0]).score_samples(z)
+    np.testing.assert_allclose(kde_log_density(z, anchors, 0.6)[:, 0], expected, rtol=1e-4)
+    peer = gaussian_kde(anchors[0].T.astype(float))
+    np.testing.assert_allclose(kde_log_density(z, anchors, peer.covariance)[:, 0], peer.logpdf(z.T), rtol=1e-4)
+
+
+@KINDS
+@pytest.mark.parametrize("argument", [0, 1, 2], ids=["queries", "anchors", "bandwidth"])
+def test_gradients_match_finite_differences(kind, argument):
+    z, anchors, mask = problem()
+    arguments, weights = [z, anchors, bandwidth_of(kind)], np.random.default_rng(2).standard_normal((B, C))
+
+    def total(density, value):
+        return (density(*arguments[:argument], value, *arguments[argument + 1 :], mask=mask) * weights).sum()
+
+    def tiled(*args, mask):
+        return kde_log_density(*args, mask=mask, block_size=12)
+
+    got = jax.grad(lambda value: total(tiled, value))(arguments[argument])
+    expected = numerical_gradient(lambda value: total(oracle, value), arguments[argument])
+    np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_second_derivatives():
+    hessian = jax.hessian(lambda z: kde_log_density(z[None], jnp.ones((1, 1, 2)), 0.5)[0, 0])(jnp.zeros(2))
+    np.testing.assert_allclose(hessian, -4 * np.eye(2), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_anchor_order_and_masked_values_have_no_effect(seed):
+    z, anchors, mask = problem(seed)
+    order = np.random.default_rng(seed).permutation(N + 4)
+    dirty = np.pad(np.where(mask[..., None], anchors, np.nan), [(0, 0), (0, 4), (0, 0)], constant_values=np.inf)
+    got = kde_log_density(z, dirty[:, order], 0.5, mask=np.pad(mask, [(0, 0), (0, 4)])[:, order])
+    np.testing.assert_allclose(got, kde_log_density(z, anchors, 0.5, mask=mask), rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["paper", "posterior"])
+def test_an_empty_class_takes_no_part(form):
+    z, anchors, mask = problem()
+    mask[2], anchors[2] = False, np.nan
+    assert np.isneginf(kde_log_density(z, anchors, 0.5, mask=mask)[:, 2]).all()
+    labels = np.arange(B) % 2
+    expected = kde_loss(z, labels, anchors[:2], 0.5, mask=mask[:2], form=form)
+    np.testing.assert_allclose(kde_loss(z, labels, anchors, 0.5, mask=mask, form=form), expected, 1e-5, 1e-5)
+
+    def total(z, anchors, h):
+        return kde_loss(z, np.arange(B) % 3, anchors, h, mask=mask, form=form).sum()
+
+    assert all(np.isfinite(a).all() for a in jax.tree.leaves(jax.value_and_grad(total, (0, 1, 2))(z, anchors, 0.5)))
+
+
+def test_both_losses_match_the_oracle():
+    z, anchors, mask = problem()
+    labels, priors = np.arange(B) % C, np.array([0.2, 0.3, 0.5])
+    log_k, own = oracle(z, anchors, 0.4, mask), np.eye(C)[labels]
+    assert (log_k < -12).any()
+    assert (log_k > -12).any()
+    paper = (np.maximum(log_k, -12) * priors * (1 - 2 * own)).sum(1)
+    posterior = -np.log((softmax(log_k + np.log(priors), 1) * own).sum(1))
+    for form, expected in {"paper": paper, "posterior": posterior}.items():
+        got = kde_loss(z, labels, anchors, 0.4, mask=mask, priors=priors, form=form, clip=-12.0)
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_label_out_of_range_gives_nan():
+    z, anchors, _ = problem()
+    assert np.isnan(kde_loss(z[:3], np.array([-1, 0, C]), anchors, 0.5)).tolist() == [True, False, True]
+
+
+def test_works_under_the_callers_transformations():
+    z, anchors, _ = problem()
+    labels, bandwidths = np.arange(B) % C, jnp.array([0.5, 1.0])
+    gradient = jax.grad(lambda z, h: kde_loss(z, labels, anchors, h).sum())
+    expected = np.stack([gradient(z, h) for h in (0.5, 1.0)])
+    np.testing.assert_allclose(jax.jit(jax.vmap(gradient, (None, 0)))(z, bandwidths), expected, atol=1e-5)
+
+    def scanned(z):
+        return jax.lax.scan(lambda t, h: (t + kde_loss(z, labels, anchors, h).sum(), None), 0.0, bandwidths)[0]
+
+    np.testing.assert_allclose(jax.grad(scanned)(z), expected.sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("argnums", [(), (0,), (0, 1, 2)])
+@pytest.mark.parametrize("anchors", [(200, 1500, 64), (1, 300_000, 64)])
+def test_memory_does_not_grow_with_queries_times_anchors(argnums, anchors):
+    def total(z, anchors, h):
+        return kde_loss(z, jnp.zeros(len(z), int), anchors, h).sum()
+
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(10_000, 64), anchors, ()]]
+    compiled = jax.jit(jax.grad(total, argnums) if argnums else total).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e9
+
+
+def test_every_product_asks_for_full_precision():
+    z, anchors, _ = problem()
+    gradient = jax.grad(lambda z, anchors: kde_log_density(z, anchors, 0.5).sum(), (0, 1))
+    products = [line for line in jax.jit(gradient).lower(z, anchors).as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "message"),
+    [
+        (0.0, "positive"),
+        (np.nan, "finite"),
+        (-np.ones(D), "positive"),
+        (np.ones(D + 1), "expected a scalar"),
+        (2 * np.ones((D, D)) - np.eye(D), "positive definite"),
+        (np.triu(np.ones((D, D))), "symmetric"),
+    ],
+)
+def test_refuses_a_bad_bandwidth(bandwidth, message):
+    z, anchors, _ = problem()
+    with pytest.raises(ValueError, match=message):
+        kde_log_density(z, anchors, bandwidth)
