@@ -52,10 +52,10 @@ class BackboneConfig:
     fine_tune: bool = setting(False, "Trains a copy of the network in each task model or component.")
     center: bool = setting(True, "identity: subtracts the mean of the stream's first samples.")
     width: int = setting(400, "mlp: units in each of the two layers.", least=1)
-    filters: int = setting(256, "patches: the number of filters.", least=1)
-    channels: int = setting(128, "patches: principal components kept in each cell.", least=1)
+    filters: int | None = setting(None, "patches: filters; none means 128, or 256 for colour.", least=1)
+    channels: int = setting(512, "patches: a cell with more features keeps this many components.", least=1)
     patch_size: int = setting(6, "patches: a filter's side, at most half the image's.", least=2)
-    grid: int = setting(4, "patches: pooling cells along each side.", least=1)
+    grid: int = setting(3, "patches: pooling cells along each side.", least=1)
     mirror: bool = setting(False, "patches: averages with the mirror image. Suits photographs, not text.")
 
 
@@ -82,6 +82,8 @@ class Config:
                 raise ValueError(f"there is no setting {name!r}")
             owner, field = known[name]
             setattr(owner, field.name, _checked(name, field, value))
+        if config.stream.scenario == "permuted" and config.backbone.name == "auto":
+            config.backbone.name = "identity"  # Shuffled pixels have no neighbours.
         config.check()
         return config
 

@@ -20,6 +20,33 @@ class Anchors(NamedTuple):
         return np.average(self.points, axis=0, weights=self.counts.astype(np.float64))
 
 
+class Residuals(NamedTuple):
+    """Random mixtures `[R,d]` of samples' offsets from their anchors, and the terms in each `[R]`."""
+
+    sums: np.ndarray
+    terms: np.ndarray
+
+
+def mix_residuals(old: Residuals, offsets: np.ndarray, limit: int) -> Residuals:
+    """Adds `offsets` to at most `limit` mixtures, so that anchor + residual never gives a sample back.
+
+    A term is four offsets with weights of length 1. So `sums / sqrt(terms)` is distributed much like an
+    offset, and its scatter is a part of the offsets' scatter.
+    """
+    rng, count = np.random.default_rng(int(old.terms.sum())), len(offsets) // 4
+    weights = rng.standard_normal((count, 4, 1), np.float32)
+    weights /= np.linalg.norm(weights, axis=1, keepdims=True)
+    size = min(limit, max(1, int((old.terms > 0).sum()) + count))
+    sums, terms = (pad_rows(a[:size], size).copy() for a in old)
+    for rows, weight in zip(
+        rng.permutation(len(offsets))[: 4 * count].reshape(count, 4), weights, strict=True
+    ):
+        emptiest = terms.argmin()
+        sums[emptiest] += weight[:, 0] @ offsets[rows]
+        terms[emptiest] += 1
+    return Residuals(sums, terms)
+
+
 def draw_anchor_rows(rng: np.random.Generator, labels: np.ndarray, num_classes: int, n: int) -> np.ndarray:
     """`[C,n]` rows of each class, drawn with replacement only from a class smaller than `n`."""
     members = (np.flatnonzero(labels == c) for c in range(num_classes))

@@ -1,5 +1,7 @@
 """The one-pass summary of a stream that the pooled KDE is fitted from."""
 
+import copy
+
 import jax
 import numpy as np
 
@@ -7,14 +9,13 @@ from continual_jax.arrays import Array, PyTree, bucket, map_rows, pad_rows, rows
 from continual_jax.learner import Parts
 from continual_jax.moments import add_outer_products, scatter_rows
 from continual_jax.scores import Scores, class_table
-from gkde_jax.anchors import Anchors, merge_anchors
+from gkde_jax.anchors import Anchors, Residuals, merge_anchors, mix_residuals
 from gkde_jax.config import PoolConfig
 from gkde_jax.pooled import AnchorTable, PooledKDE, class_rarity, fit_metric, fit_weights, pooled_scores
 from gkde_jax.tuning import choose
 
-_RESIDUAL_ROWS = 512
-_RESIDUALS_A_SUM = 4
 _MERGE_ROWS = 512
+_SHARED = ("scatter", "low", "high", "limit")
 
 #: An owner (a task or a component) and a class.
 Group = tuple[int, int]
@@ -29,13 +30,11 @@ class AnchorPool:
     def __init__(self, config: PoolConfig, dimension: int) -> None:
         self.config = config
         self.groups: dict[Group, Anchors] = {}
+        self.residuals: dict[Group, Residuals] = {}
         self.waiting: dict[Group, list[np.ndarray]] = {}
         self.limit = config.anchors_per_class
         self.scatter: Array = np.zeros((dimension, dimension), np.float32)
         self.low, self.high = (np.full(dimension, end, np.float32) for end in (np.inf, -np.inf))
-        # Signed sums of samples' offsets from their anchors, which `tuning` uses as noise.
-        self.residuals = np.zeros((_RESIDUAL_ROWS, dimension), np.float32)
-        self.residual_sums = 0
         self._owner_parts: dict[int, PyTree] = {}
         self._fitted: tuple[PooledKDE, np.ndarray] | None = None
 
@@ -70,19 +69,29 @@ class AnchorPool:
         if not ready:
             return
         arrivals = {group: np.concatenate(self.waiting.pop(group)) for group in ready}
+        self._rehome_lone_samples(arrivals)
         for group, x in arrivals.items():
             self.low, self.high = np.minimum(self.low, x.min(0)), np.maximum(self.high, x.max(0))
-            self.groups.setdefault(group, Anchors(x[:0], np.zeros(0, np.float32)))
+            if group not in self.groups:
+                self.groups[group] = Anchors(x[:0], np.zeros(0, np.float32))
+                self.residuals[group] = Residuals(np.zeros_like(x[:1]), np.zeros(1, np.int32))
         self._keep_within_budget(arrivals)
 
-        rows, residuals = [], []
+        rows = []
         for group, x in arrivals.items():
             old = self.groups[group]
             rows.append(scatter_rows(x, old.mean if len(old.counts) else x[0], old.counts.sum()))
-            residuals += self._fold(group, x)
+            self._fold(group, x)
         self.scatter = add_outer_products(self.scatter, np.concatenate(rows))
-        self._sketch(np.concatenate(residuals))
         self._fitted = None
+
+    def _rehome_lone_samples(self, arrivals: dict[Group, np.ndarray]) -> None:
+        """A sample alone in a new group would be its own anchor, so it joins its class elsewhere."""
+        for lone in [group for group in arrivals if group not in self.groups]:
+            homes = (group for group in [*self.groups, *arrivals] if group[1] == lone[1] and group != lone)
+            if len(arrivals[lone]) == 1 and (home := next(homes, None)):
+                x = arrivals.pop(lone)
+                arrivals[home] = np.concatenate([arrivals.get(home, x[:0]), x])
 
     def _keep_within_budget(self, arrivals: dict[Group, np.ndarray]) -> None:
         sizes = [len(old.counts) + len(arrivals.get(group, ())) // 2 for group, old in self.groups.items()]
@@ -90,42 +99,30 @@ class AnchorPool:
             self.limit = self.limit * 3 // 4
         for group, old in self.groups.items():
             if len(old.counts) > self.limit and group not in arrivals:
-                self._set(group, merge_anchors(old, self.limit, self.scale)[0])
+                self._fold(group, old.points[:0])
 
-    def _fold(self, group: Group, x: np.ndarray) -> list[np.ndarray]:
-        """Merges samples into a group's anchors, and returns their offsets from those anchors."""
-        residuals = []
+    def _fold(self, group: Group, x: np.ndarray) -> None:
+        """Merges samples, if there are any, into a group's anchors, and brings those within the limit."""
         room = max(_MERGE_ROWS - self.limit, self.limit)
-        for block in np.array_split(x, -(-len(x) // room)):
-            old = self.groups[group]
+        for start in range(0, max(len(x), 1), room):
+            old, block = self.groups[group], x[start : start + room]
             counts = np.concatenate([old.counts, np.ones(len(block), np.float32)])
             new, homes = merge_anchors(
                 Anchors(np.concatenate([old.points, block]), counts), self.limit, self.scale
             )
-            residuals.append(block - new.points[homes[-len(block) :]])
-            self._set(group, new)
-        return residuals
-
-    def _set(self, group: Group, anchors: Anchors) -> None:
-        self.groups[group] = anchors
+            offsets = block - new.points[homes[len(old.counts) :]]
+            self.groups[group] = new
+            self.residuals[group] = mix_residuals(self.residuals[group], offsets, self.limit // 4 + 1)
         self._owner_parts.pop(group[0], None)
-
-    def _sketch(self, residuals: np.ndarray) -> None:
-        # Residuals are only ever stored in sums, so that anchor + residual never gives a sample back.
-        rng = np.random.default_rng(self.residual_sums)
-        self.residuals = self.residuals.copy()
-        count = len(residuals) // _RESIDUALS_A_SUM
-        chosen = rng.permutation(len(residuals))[: count * _RESIDUALS_A_SUM].reshape(count, _RESIDUALS_A_SUM)
-        for rows, signs in zip(
-            chosen, rng.choice(np.asarray([-1, 1], np.float32), chosen.shape), strict=True
-        ):
-            self.residuals[self.residual_sums % _RESIDUAL_ROWS] += signs @ residuals[rows]
-            self.residual_sums += 1
 
     def copy(self) -> "AnchorPool":
         """A pool that changes independently of this one. No array is changed in place, so they are shared."""
-        twin = object.__new__(AnchorPool)
-        vars(twin).update(vars(self), groups=dict(self.groups), _owner_parts=dict(self._owner_parts))
+        twin = copy.copy(self)
+        twin.groups, twin.residuals, twin._owner_parts = (
+            dict(self.groups),
+            dict(self.residuals),
+            dict(self._owner_parts),
+        )
         twin.waiting = {group: list(blocks) for group, blocks in self.waiting.items()}
         return twin
 
@@ -154,12 +151,7 @@ class AnchorPool:
             means=pad_rows(np.asarray([a.mean for a in anchors], np.float32), _padded(len(groups))),
             labels=pad_rows(labels[index], size),
         )
-        sums = (
-            self.residual_sums - np.arange(min(self.residual_sums, _RESIDUAL_ROWS)) - 1
-        ) // _RESIDUAL_ROWS + 1
-        residuals = (
-            self.residuals[: len(sums)] / np.sqrt(np.asarray(_RESIDUALS_A_SUM * sums, np.float32))[:, None]
-        )
+        residuals = [self.residuals[group] for group in groups]
         num_classes = _padded(int(labels.max()) + 1)
 
         choice = choose(table, self.scatter, self.scale, residuals, num_classes, self.config)
@@ -168,19 +160,18 @@ class AnchorPool:
         weights = fit_weights(
             distances, table.counts, table.labels, num_classes, choice.sharpness, self.config.ridge
         )
-        weights *= choice.temperature * class_rarity(table, num_classes) ** choice.balance
-        kde = PooledKDE(metric, whitened, jax.device_put(table.counts), weights, choice.sharpness)
+        weights *= class_rarity(table, num_classes) ** choice.balance
+        kde = PooledKDE(
+            metric, whitened, jax.device_put(table.counts), weights, choice.sharpness, choice.temperature
+        )
         return kde, class_table([labels[owners == owner] for owner in np.unique(owners)])
 
     def parts(self, prefix: str) -> Parts:
         """One part an owner, named `prefix` and its number, and one for what they share."""
         for owner in {owner for owner, _ in self.groups} - set(self._owner_parts):
-            own = {label: anchors for (o, label), anchors in self.groups.items() if o == owner}
-            self._owner_parts[owner] = {
-                "points": np.concatenate([a.points for a in own.values()]),
-                "counts": np.concatenate([a.counts for a in own.values()]),
-                "labels": np.repeat(list(own), [len(a.counts) for a in own.values()]),
-            }
+            self._owner_parts[owner] = _pack(
+                {g[1]: (self.groups[g], self.residuals[g]) for g in self.groups if g[0] == owner}
+            )
         shared: PyTree = {name: np.asarray(getattr(self, name)) for name in _SHARED}
         if self.waiting:
             blocks = [np.concatenate(blocks) for blocks in self.waiting.values()]
@@ -200,12 +191,25 @@ class AnchorPool:
                 owner = int(name.removeprefix(prefix))
                 for label, rows in rows_by_value(part["labels"]).items():
                     self.groups[owner, label] = Anchors(part["points"][rows], part["counts"][rows])
+                for label, rows in rows_by_value(part["residual_labels"]).items():
+                    self.residuals[owner, label] = Residuals(
+                        part["residuals"][rows], part["residual_terms"][rows]
+                    )
                 self._owner_parts[owner] = part
         if "waiting" in parts["pool"]:
             self.add(**parts["pool"]["waiting"])
 
 
-_SHARED = ("scatter", "low", "high", "residuals", "residual_sums", "limit")
+def _pack(classes: dict[int, tuple[Anchors, Residuals]]) -> PyTree:
+    anchors, residuals = zip(*classes.values(), strict=True)
+    return {
+        "points": np.concatenate([a.points for a in anchors]),
+        "counts": np.concatenate([a.counts for a in anchors]),
+        "labels": np.repeat(list(classes), [len(a.counts) for a in anchors]),
+        "residuals": np.concatenate([r.sums for r in residuals]),
+        "residual_terms": np.concatenate([r.terms for r in residuals]),
+        "residual_labels": np.repeat(list(classes), [len(r.terms) for r in residuals]),
+    }
 
 
 def _padded(count: int) -> int:

@@ -33,7 +33,7 @@ class AnchorTable(NamedTuple):
 class Metric(NamedTuple):
     """Maps features to the space in which the bandwidth matrix is the identity."""
 
-    centre: jax.Array
+    centre: jax.Array | float
     scale: Array
     factor: jax.Array
 
@@ -49,6 +49,7 @@ class PooledKDE(NamedTuple):
     counts: Array
     weights: jax.Array
     sharpness: float
+    temperature: float
 
 
 @jax.jit
@@ -106,11 +107,16 @@ def class_scores(distances: jax.Array, counts: Array, weights: jax.Array, sharpn
     return matmul(jnp.exp(-sharpness * (distances - distances.min(1, keepdims=True))), weights)
 
 
+def unit_rows(scores: jax.Array) -> jax.Array:
+    """Scales each sample's scores to length 1, because their size says little about its class."""
+    return scores / (jnp.linalg.norm(scores, axis=1, keepdims=True) + 1e-30)
+
+
 @jax.jit
 def pooled_scores(kde: PooledKDE, x: Array) -> tuple[jax.Array, jax.Array]:
     """Returns class logits `[B,C]`, and the log of the KDE over all anchors `[B]`, less its constant."""
     distances = squared_distances(kde.metric.whiten(x), kde.anchors)
-    logits = class_scores(distances, kde.counts, kde.weights, kde.sharpness)
+    logits = kde.temperature * unit_rows(class_scores(distances, kde.counts, kde.weights, kde.sharpness))
     return logits, jax.nn.logsumexp(
         jnp.log(kde.counts / kde.counts.sum()) - kde.sharpness * distances, axis=1
     )

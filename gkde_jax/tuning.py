@@ -1,29 +1,31 @@
 """Chooses the bandwidth matrix and the temperature from the model's own state, with no stored samples.
 
 A quarter of the anchors are held out. An anchor is a mean, so it is easier than a sample: adding a
-residual to it makes a realistic probe. The held-out anchors and the residuals are both taken out of the
+residual of its class makes a realistic probe. The held-out anchors and the residuals are both taken out of the
 covariance first, or the least shrinkage would always look best.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, bucket, matmul, pad_rows, rows_by_value, squared_distances
+from continual_jax.arrays import Array, bucket, matmul, pad_rows, squared_distances
+from gkde_jax.anchors import Residuals
 from gkde_jax.config import PoolConfig
-from gkde_jax.pooled import AnchorTable, class_rarity, class_scores, fit_metric, fit_weights
+from gkde_jax.pooled import AnchorTable, class_rarity, class_scores, fit_metric, fit_weights, unit_rows
 
-_SHRINKAGES = (0.6, 0.2, 0.99, 0.003)
+# The probes are few, so a shrinkage must make this much fewer errors than the first in order to replace it.
+_SHRINKAGE_MARGINS = {0.6: 0.0, 0.2: 0.02, 0.99: 0.02, 0.003: 0.1}
 _SHARPNESSES = (1.0, 2.0)
 _BALANCES = (0.25, 0.5, 0.0)
-_TEMPERATURES = np.geomspace(0.25, 64, 49, dtype=np.float32)
-# Small samples are noisy, so the first shrinkage stays unless another makes this much fewer errors.
-_MARGIN = 0.03
+_TEMPERATURES = np.geomspace(0.25, 64, 25, dtype=np.float32)
+# Mixing thins the tails of the noise, so real samples are wrong at these odds relative to the probes.
+_REAL_ODDS = 1.3
 _MAX_ANCHORS = 1536
-_PROBES = 1024
+_MAX_HELD = 512
+_PROBES = 3072
 
 
 class Choice(NamedTuple):
@@ -33,50 +35,68 @@ class Choice(NamedTuple):
     temperature: float
 
 
+class _Probes(NamedTuple):
+    """Probe i is `anchors[rows[i]] + signs[i] × residuals[noise[i]]`."""
+
+    anchors: Array
+    residuals: Array
+    rows: Array
+    noise: Array
+    signs: Array
+
+
 def choose(
     table: AnchorTable,
     scatter: Array,
     scale: np.ndarray,
-    residuals: np.ndarray,
+    residuals: list[Residuals],
     num_classes: int,
     config: PoolConfig,
 ) -> Choice:
     """Tries each candidate that `config` leaves open, and returns the one with the fewest errors."""
-    shrinkages = _SHRINKAGES if config.shrinkage is None else (config.shrinkage,)
+    margins = _SHRINKAGE_MARGINS if config.shrinkage is None else {config.shrinkage: 0.0}
+    shrinkages = list(margins)
     sharpnesses = _SHARPNESSES if config.sharpness is None else (config.sharpness,)
     balances = _BALANCES if config.balance is None else (config.balance,)
     rng = np.random.default_rng(0)
     kept, held = _split(table, rng)
-    if len(held) < 4 or not len(residuals):
-        return Choice(shrinkages[0], sharpnesses[0], balances[0], 4.0)
+    if len(held) < 4:
+        return Choice(shrinkages[0], sharpnesses[0], balances[0], 6.0)
 
     points, counts, groups, means, labels = map(np.asarray, table)
-    # Every class gets an equal share of the probes, so that a rare one has its say.
-    members = list(rows_by_value(labels[held]).values())
-    rows = held[np.stack([np.resize(m, _PROBES // len(members) + 1) for m in members], 1).ravel()[:_PROBES]]
-    signs = rng.choice(np.asarray([-1, 1], np.float32), (_PROBES, 1))
-    probes = points[rows] + signs * residuals[rng.integers(len(residuals), size=_PROBES)]
+    # A class's share of the probes is the root of its size, so that a rare one has its say.
+    shares = np.sqrt(np.bincount(labels, counts))[labels[held]] / np.bincount(labels[held])[labels[held]]
+    rows = np.searchsorted(shares.cumsum(), (np.arange(_PROBES) + 0.5) / _PROBES * shares.sum())
+    noises, noise = _draw_noise(residuals, groups[held][rows], rng)
+    signs = rng.choice(np.array([-1, 1], np.float32), (_PROBES, 1))
+    probes = _Probes(*(pad_rows(a, bucket(len(a), 128)) for a in (points[held], noises)), rows, noise, signs)
     offsets = (points[held] - means[groups[held]]) * np.sqrt(counts[held, None])
-    removed = np.concatenate([offsets, residuals])
+    removed = np.concatenate([offsets, noises])
     covariance = _without(scatter, pad_rows(removed, bucket(len(removed), 256)))
 
     size = bucket(len(kept), 128)
     points, counts, groups, kept_labels = (pad_rows(a[kept], size) for a in (points, counts, groups, labels))
     subset = AnchorTable(points, counts, groups, means, kept_labels)
     rarity = class_rarity(subset, num_classes)
-    trials = []
+    truth, trials = labels[held][rows], []
     for shrinkage in shrinkages:
         distances, probe_distances = _distances(covariance, scale, shrinkage, subset, probes)
         for sharpness in sharpnesses:
             weights = fit_weights(distances, counts, kept_labels, num_classes, sharpness, config.ridge)
             scores = class_scores(probe_distances, counts, weights, sharpness)
-            trials += [_judge(scores, labels[rows], rarity, balance) for balance in balances]
+            mistakes = np.asarray(
+                _mistakes(scores, truth, np.stack([rarity**b * (rarity > 0) for b in balances]))
+            )
+            # Half a standard error keeps chance from deciding when mistakes are rare.
+            handicap = margins[shrinkage] * mistakes + (margins[shrinkage] > 0) * (1 + np.sqrt(mistakes)) / 2
+            trials += [
+                (cost, shrinkage, sharpness, b, scores)
+                for cost, b in zip(mistakes + handicap, balances, strict=True)
+            ]
 
-    errors, temperatures = np.array(jax.device_get(trials)).T
-    errors[len(errors) // len(shrinkages) :] *= 1 + _MARGIN
-    best = int(errors.argmin())
+    _, shrinkage, sharpness, balance, scores = min(trials, key=lambda trial: trial[0])
     return Choice(
-        *list(itertools.product(shrinkages, sharpnesses, balances))[best], float(temperatures[best])
+        shrinkage, sharpness, balance, float(_temperature(scores, truth, rarity**balance * (rarity > 0)))
     )
 
 
@@ -88,7 +108,21 @@ def _split(table: AnchorTable, rng: np.random.Generator) -> tuple[np.ndarray, np
     if len(kept) > _MAX_ANCHORS:
         kept = kept[np.linspace(0, len(kept) - 1, _MAX_ANCHORS).astype(int)]
     held = held[np.isin(groups[held], groups[kept])]
-    return kept, rng.permutation(held)[:_PROBES]
+    return kept, rng.permutation(held)[:_MAX_HELD]
+
+
+def _draw_noise(
+    residuals: list[Residuals], groups: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns some residuals, and for each probe the row of one that comes from its own group."""
+    probed, places = np.unique(groups, return_inverse=True)
+    share = _MAX_HELD // len(probed) + 1
+    blocks = [
+        (sums / np.sqrt(np.maximum(terms, 1), dtype=np.float32)[:, None])[:share]
+        for sums, terms in (residuals[g] for g in probed)
+    ]
+    sizes = np.array([len(block) for block in blocks])
+    return np.concatenate(blocks), (sizes.cumsum() - sizes)[places] + rng.integers(sizes[places])
 
 
 @jax.jit
@@ -98,20 +132,27 @@ def _without(scatter: jax.Array, rows: jax.Array) -> jax.Array:
 
 @jax.jit
 def _distances(
-    covariance: jax.Array, scale: jax.Array, shrinkage: float, table: AnchorTable, probes: jax.Array
+    covariance: jax.Array, scale: jax.Array, shrinkage: float, table: AnchorTable, probes: _Probes
 ) -> tuple[jax.Array, jax.Array]:
     metric, anchors = fit_metric(covariance, scale, shrinkage, table)
-    return squared_distances(anchors, anchors), squared_distances(metric.whiten(probes), anchors)
+    # The terms left out here are the same for all of a probe's distances, and cancel in the scores.
+    held, noise = metric.whiten(probes.anchors), metric._replace(centre=0).whiten(probes.residuals)
+    to_held, shifts = squared_distances(held, anchors), -2 * matmul(noise, anchors.T)
+    return squared_distances(anchors, anchors), to_held[probes.rows] + probes.signs * shifts[probes.noise]
 
 
 @jax.jit
-def _judge(
-    scores: jax.Array, labels: jax.Array, rarity: jax.Array, balance: float
-) -> tuple[jax.Array, jax.Array]:
-    """The error rate, and the temperature at which the mean confidence equals the accuracy."""
-    scores = jnp.where(rarity > 0, scores * rarity**balance, -jnp.inf)
-    errors = (scores.argmax(1) != labels).sum()
+def _mistakes(scores: jax.Array, labels: jax.Array, boosts: jax.Array) -> jax.Array:
+    """The number of wrong predictions under each row of class `boosts`. A boost of 0 rules a class out."""
+    predictions = jnp.where(boosts[:, None] > 0, scores * boosts[:, None], -jnp.inf).argmax(2)
+    return ((predictions != labels) | jnp.isnan(scores).any(1)).sum(1)
+
+
+@jax.jit
+def _temperature(scores: jax.Array, labels: jax.Array, boost: jax.Array) -> jax.Array:
+    """The factor on the scores at which the mean confidence equals the accuracy."""
+    wrong = _mistakes(scores, labels, boost[None])[0] + 1
+    accuracy = 1 / (1 + _REAL_ODDS * wrong / (len(labels) + 2 - wrong))
+    scores = jnp.where(boost > 0, unit_rows(scores * boost), -jnp.inf)
     confidence = jax.lax.map(lambda t: jax.nn.softmax(t * scores).max(1).mean(), _TEMPERATURES)
-    accuracy = 1 - (errors + 1) / (len(labels) + 2)
-    temperature = jnp.interp(accuracy, confidence, _TEMPERATURES)
-    return jnp.where(jnp.isnan(scores).any(), jnp.inf, errors / len(labels)), temperature
+    return jnp.interp(accuracy, confidence, _TEMPERATURES)

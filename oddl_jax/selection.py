@@ -2,7 +2,6 @@
 
 import functools
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -17,7 +16,8 @@ def diversity_scores(memory_losses: jax.Array, generated_losses: jax.Array, froz
       generated_losses: `[K,G]`, the same on k's own samples. They are reused in turn if G < M.
       frozen: `[K]`, true for the slots that hold a component.
     """
-    chex.assert_equal_shape_prefix([memory_losses, generated_losses, frozen], 1)
+    if not len(memory_losses) == len(generated_losses) == len(frozen):
+        raise ValueError("both losses and `frozen` must have one row a component")
     partners = generated_losses[:, jnp.arange(memory_losses.shape[1]) % generated_losses.shape[1]]
     return jnp.where(frozen[:, None], jnp.abs(memory_losses - partners), 0).sum(0) / jnp.maximum(
         frozen.sum(), 1

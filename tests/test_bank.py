@@ -14,7 +14,11 @@ def task_log_densities(task, x, h):
     z = np.float64(x) @ head["kernel"] + head["bias"]
     z /= np.linalg.norm(z, axis=1, keepdims=True)
     squares = ((z[:, None, None] - task.anchors) ** 2).sum(-1)
-    return logsumexp(-squares / (2 * h * h), 2) - np.log(squares.shape[2]) - z.shape[1] / 2 * np.log(2 * np.pi * h * h)
+    return (
+        logsumexp(-squares / (2 * h * h), 2)
+        - np.log(squares.shape[2])
+        - z.shape[1] / 2 * np.log(2 * np.pi * h * h)
+    )
 
 
 def test_the_stacked_bank_follows_equations_1_6_7_and_8():
@@ -32,10 +36,14 @@ def test_the_stacked_bank_follows_equations_1_6_7_and_8():
     assert tasks[0].priors.min() < 0.2
     np.testing.assert_allclose(got.route, route, atol=1e-4)
     np.testing.assert_allclose(got.probabilities(), expected, atol=1e-4)
-    assert got.predict().tolist() == [tasks[t].classes[posteriors[t][i].argmax()] for i, t in enumerate(route.argmax(1))]
+    assert got.predict().tolist() == [
+        tasks[t].classes[posteriors[t][i].argmax()] for i, t in enumerate(route.argmax(1))
+    ]
 
 
-@pytest.mark.parametrize("overrides", [{}, {"loss": "posterior", "backbone.name": "mlp", "backbone.width": 16}])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"loss": "posterior", "backbone.name": "mlp", "backbone.width": 16}]
+)
 def test_training_lowers_the_loss_and_learns_the_task(overrides):
     data = blobs(classes=3)
     model = new_model("gkde-paper", data.x_train, **overrides)
@@ -46,7 +54,10 @@ def test_training_lowers_the_loss_and_learns_the_task(overrides):
 
 def test_each_task_fine_tunes_its_own_copy_of_the_backbone():
     model = trained("gkde-paper", blobs(), TASKS[::2], **{"backbone.name": "mlp", "backbone.width": 16})
-    trunks = [model.backbone.trunk_variables["params"], *(t.variables["params"]["trunk"] for t in model.learner.tasks)]
+    trunks = [
+        model.backbone.trunk_variables["params"],
+        *(t.variables["params"]["trunk"] for t in model.learner.tasks),
+    ]
     assert len({jax.tree.leaves(trunk)[1].tobytes() for trunk in trunks}) == 3
 
 

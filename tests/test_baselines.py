@@ -9,7 +9,12 @@ from continual_jax.model import Model
 from continual_jax.store import Store
 
 NETWORK = {"hidden": 32, "learning_rate": 0.01}
-SMALL = {"finetune": NETWORK, "replay": NETWORK | {"memory_size": 200}, "joint": NETWORK, "ranpac": {"width": 200}}
+SMALL = {
+    "finetune": NETWORK,
+    "replay": NETWORK | {"memory_size": 200},
+    "joint": NETWORK,
+    "ranpac": {"width": 200},
+}
 
 
 def baseline(name, data, **overrides):
@@ -34,13 +39,20 @@ def test_only_fine_tuning_forgets_and_all_reload(name, tmp_path):
 def test_streaming_methods_equal_their_batch_forms():
     data = blobs(spread=0.5)
     x, y = np.float64(data.x_train), data.y_train
-    np.testing.assert_array_equal(predict(baseline("ncm", data), data.x_test), NearestCentroid().fit(x, y).predict(data.x_test))
+    np.testing.assert_array_equal(
+        predict(baseline("ncm", data), data.x_test), NearestCentroid().fit(x, y).predict(data.x_test)
+    )
     expected = LinearDiscriminantAnalysis(solver="lsqr").fit(x, y).predict_proba(data.x_test)
-    np.testing.assert_allclose(scores(baseline("slda", data, ridge=1e-7), data.x_test).probabilities(), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        scores(baseline("slda", data, ridge=1e-7), data.x_test).probabilities(), expected, atol=1e-4
+    )
 
     model = baseline("ranpac", data, ridge=0.5)
     state = model.learner.state
-    train, test = (np.maximum((np.float64(model.backbone(a)) - state["centre"]) @ state["projection"], 0) for a in (x, data.x_test))
+    train, test = (
+        np.maximum((np.float64(model.backbone(a)) - state["centre"]) @ state["projection"], 0)
+        for a in (x, data.x_test)
+    )
     gram = train.T @ train
     weights = np.linalg.solve(gram + 0.5 * np.diag(gram).mean() * np.eye(200), train.T @ np.eye(6)[y])
     np.testing.assert_allclose(scores(model, data.x_test).logits, test @ weights, atol=1e-3)

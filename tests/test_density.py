@@ -50,7 +50,9 @@ def test_matches_the_oracle_at_any_tile_size(kind, block_size):
 
 
 @KINDS
-@pytest.mark.parametrize(("shift", "gap", "dtype"), [(1e6, 0, "float32"), (0, 1e3, "float32"), (30, 0, "bfloat16")])
+@pytest.mark.parametrize(
+    ("shift", "gap", "dtype"), [(1e6, 0, "float32"), (0, 1e3, "float32"), (30, 0, "bfloat16")]
+)
 def test_keeps_its_digits(kind, shift, gap, dtype):
     z, anchors, mask = problem()
     z = jnp.asarray(z + shift + gap * (np.arange(B) % C)[:, None], dtype)
@@ -65,7 +67,9 @@ def test_agrees_with_scikit_learn_and_scipy():
     expected = KernelDensity(bandwidth=0.6).fit(anchors[0]).score_samples(z)
     np.testing.assert_allclose(kde_log_density(z, anchors, 0.6)[:, 0], expected, rtol=1e-4)
     peer = gaussian_kde(anchors[0].T.astype(float))
-    np.testing.assert_allclose(kde_log_density(z, anchors, peer.covariance)[:, 0], peer.logpdf(z.T), rtol=1e-4)
+    np.testing.assert_allclose(
+        kde_log_density(z, anchors, peer.covariance)[:, 0], peer.logpdf(z.T), rtol=1e-4
+    )
 
 
 @KINDS
@@ -94,7 +98,9 @@ def test_second_derivatives():
 def test_anchor_order_and_masked_values_have_no_effect(seed):
     z, anchors, mask = problem(seed)
     order = np.random.default_rng(seed).permutation(N + 4)
-    dirty = np.pad(np.where(mask[..., None], anchors, np.nan), [(0, 0), (0, 4), (0, 0)], constant_values=np.inf)
+    dirty = np.pad(
+        np.where(mask[..., None], anchors, np.nan), [(0, 0), (0, 4), (0, 0)], constant_values=np.inf
+    )
     got = kde_log_density(z, dirty[:, order], 0.5, mask=np.pad(mask, [(0, 0), (0, 4)])[:, order])
     np.testing.assert_allclose(got, kde_log_density(z, anchors, 0.5, mask=mask), rtol=1e-5)
 
@@ -111,7 +117,9 @@ def test_an_empty_class_takes_no_part(form):
     def total(z, anchors, h):
         return kde_loss(z, np.arange(B) % 3, anchors, h, mask=mask, form=form).sum()
 
-    assert all(np.isfinite(a).all() for a in jax.tree.leaves(jax.value_and_grad(total, (0, 1, 2))(z, anchors, 0.5)))
+    assert all(
+        np.isfinite(a).all() for a in jax.tree.leaves(jax.value_and_grad(total, (0, 1, 2))(z, anchors, 0.5))
+    )
 
 
 def test_both_losses_match_the_oracle():
@@ -140,7 +148,9 @@ def test_works_under_the_callers_transformations():
     np.testing.assert_allclose(jax.jit(jax.vmap(gradient, (None, 0)))(z, bandwidths), expected, atol=1e-5)
 
     def scanned(z):
-        return jax.lax.scan(lambda t, h: (t + kde_loss(z, labels, anchors, h).sum(), None), 0.0, bandwidths)[0]
+        return jax.lax.scan(lambda t, h: (t + kde_loss(z, labels, anchors, h).sum(), None), 0.0, bandwidths)[
+            0
+        ]
 
     np.testing.assert_allclose(jax.grad(scanned)(z), expected.sum(0), atol=1e-5)
 
@@ -159,7 +169,9 @@ def test_memory_does_not_grow_with_queries_times_anchors(argnums, anchors):
 def test_every_product_asks_for_full_precision():
     z, anchors, _ = problem()
     gradient = jax.grad(lambda z, anchors: kde_log_density(z, anchors, 0.5).sum(), (0, 1))
-    products = [line for line in jax.jit(gradient).lower(z, anchors).as_text().splitlines() if "dot_general" in line]
+    products = [
+        line for line in jax.jit(gradient).lower(z, anchors).as_text().splitlines() if "dot_general" in line
+    ]
     assert products
     assert all("HIGHEST" in line for line in products)
 

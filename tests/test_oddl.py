@@ -22,7 +22,9 @@ def test_discrepancy_matches_float64_for_stacked_components():
     used = rng.random(31) < 0.6
     got = discrepancy((a, b), (c, d), loss=class_distance, target_weights=used)
     np.testing.assert_allclose(got, abs(abs(a - b).mean(1) - abs(c - d)[:, used].mean(1)), atol=1e-6)
-    np.testing.assert_allclose(discrepancy((a, b), (c, d)), abs((a != b).mean(1) - (c != d).mean(1)), atol=1e-6)
+    np.testing.assert_allclose(
+        discrepancy((a, b), (c, d)), abs((a != b).mean(1) - (c != d).mean(1)), atol=1e-6
+    )
 
 
 def test_expansion_needs_every_component_to_be_far():
@@ -32,7 +34,9 @@ def test_expansion_needs_every_component_to_be_far():
 
 def test_diversity_by_hand():
     stored, generated = jnp.array([[0.0, 3, 1], [2, 2, 5], [9, 9, 9]]), jnp.array([[1.0, 1], [2, 0], [0, 0]])
-    np.testing.assert_allclose(diversity_scores(stored, generated, jnp.array([True, True, False])), [0.5, 2, 1.5])
+    np.testing.assert_allclose(
+        diversity_scores(stored, generated, jnp.array([True, True, False])), [0.5, 2, 1.5]
+    )
 
 
 def test_memory_keeps_order_and_forgets_what_leaves():

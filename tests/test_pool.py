@@ -31,7 +31,9 @@ def test_merged_anchors_are_means_of_at_least_two_samples(size, limit):
     assert len(merged.counts) <= limit
     assert merged.counts.min() >= 2
     np.testing.assert_array_equal(merged.counts, np.bincount(homes))
-    np.testing.assert_allclose(merged.points, [x[homes == i].mean(0) for i in range(homes.max() + 1)], atol=1e-6)
+    np.testing.assert_allclose(
+        merged.points, [x[homes == i].mean(0) for i in range(homes.max() + 1)], atol=1e-6
+    )
 
 
 def test_merging_finds_separate_modes():
@@ -67,7 +69,8 @@ def test_scores_match_a_float64_kernel_regression():
         return np.exp(-0.5 * cdist(a, points, "mahalanobis", VI=np.linalg.inv(bandwidth)) ** 2)
 
     weights = np.linalg.solve(kernel(points) + np.diag(0.3 / counts + 3e-3), np.eye(6)[labels])
-    expected = kernel(data.x_test) @ weights / kernel(data.x_test).max(1, keepdims=True)
+    expected = kernel(data.x_test) @ weights
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     got = pool.scores(data.x_test)
     temperature = got.logits.max() / expected.max()
     np.testing.assert_allclose(got.logits / temperature, expected, atol=1e-3)
@@ -130,7 +133,9 @@ def test_the_bandwidth_adapts_to_correlated_noise():
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])
-@pytest.mark.parametrize(("classes", "size", "dimension"), [(1, 30, 12), (6, 1, 12), (3, 5, 300), (150, 20, 40)])
+@pytest.mark.parametrize(
+    ("classes", "size", "dimension"), [(1, 30, 12), (6, 1, 12), (3, 5, 300), (150, 20, 40)]
+)
 def test_awkward_shapes(variant, classes, size, dimension):
     data = blobs(classes, size, dimension, spread=3)
     model = trained(variant, data, np.array_split(np.arange(classes), min(classes, 3)))

@@ -71,7 +71,9 @@ def test_validation_uses_no_test_sample():
 
 def test_the_three_accuracies_by_hand():
     route = np.array([[9.0, 0], [0, 1], [0, 1], [9, 0]])
-    within = np.array([[[1.0, 0, 0], [0, 1, 0]], [[0, 1, 0], [1, 0, 0]], [[1, 0, 0], [1, 0, 0]], [[0, 1, 2], [1, 0, 0]]])
+    within = np.array(
+        [[[1.0, 0, 0], [0, 1, 0]], [[0, 1, 0], [1, 0, 0]], [[1, 0, 0], [1, 0, 0]], [[0, 1, 2], [1, 0, 0]]]
+    )
     scores = Scores.from_components(route, within, np.array([[0, 1, 2], [3, 4, 5]]))
     labels, classes = np.array([0, 1, 0, 1]), np.array([0, 1])
     assert metrics.accuracy(scores, labels) == 0.25

@@ -11,7 +11,7 @@ from continual_jax.settings import BackboneConfig
 
 # Relative to the data's own contrast and responses, so that the pixels' units have no effect.
 _CONTRAST_FLOOR = 0.1
-_WHITENING_FLOOR = 0.1
+_WHITENING_FLOOR = 0.4
 _THRESHOLD = 1.0
 _POOL_WIDTH = 0.5
 _FITTING_PATCHES = 50_000
@@ -23,6 +23,7 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     rng = np.random.default_rng([seed, 3])
     size = max(1, min(config.patch_size, *(side // 2 for side in images.shape[1:3])))
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
+    count = config.filters or (128 if images.shape[3] == 1 else 256)
     chosen = tuple(rng.integers(n, size=_FITTING_PATCHES) for n in windows.shape[:3])
     patches = windows[chosen].transpose(0, 2, 3, 1).reshape(_FITTING_PATCHES, -1).astype(np.float64)
 
@@ -35,28 +36,32 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     mean = patches.mean(0)
 
     # Drawing by contrast keeps blank background out of the filters.
-    drawn = patches[rng.choice(len(patches), config.filters, p=contrast[:, 0] / contrast.sum())] - mean
+    drawn = patches[rng.choice(len(patches), count, p=contrast[:, 0] / contrast.sum())] - mean
     covariance = np.cov(patches.T)
     covariance += _WHITENING_FLOOR * np.trace(covariance) / len(mean) * np.eye(len(mean))
     filters = np.linalg.solve(covariance, drawn.T)
     filters /= np.sqrt((drawn.T * filters).sum(0)) + _TINY
     filters /= ((patches[:5000] - mean) @ filters).std() + _TINY
 
-    rows, columns = (_pooling(n, min(config.grid, n)) for n in windows.shape[1:3])
+    pixels = np.arange(images[0].size, dtype=np.int32).reshape(images.shape[1:])
+    places = np.lib.stride_tricks.sliding_window_view(pixels, (size, size), axis=(0, 1))
+    rows, columns = (_pooling(n, min(config.grid, n)) for n in places.shape[:2])
     variables = {
         "floor": floor,
-        "filters": filters.reshape(size, size, images.shape[3], -1),
+        "filters": filters,
         "offsets": mean @ filters,
         "pooling": np.kron(rows, columns),
     }
     variables = {name: np.asarray(value, np.float32) for name, value in variables.items()}
-    if config.channels < 2 * config.filters:
+    variables["places"] = places.transpose(0, 1, 3, 4, 2).reshape(-1, len(mean))
+    if config.channels < 2 * count:
         cells = map_rows(functools.partial(apply, variables, mirror=config.mirror), images)
-        cells = cells.reshape(-1, 2 * config.filters)
+        cells = cells.reshape(-1, 2 * count)
         cells -= cells.mean(0)
-        variables["channels"] = np.ascontiguousarray(
-            np.linalg.eigh(cells.T @ cells)[1][:, -config.channels :]
-        )
+        basis = np.linalg.eigh(cells.T @ cells)[1][:, -config.channels :]
+        # Rotating the basis evens the columns out, so that scaling each by its range does not amplify noise.
+        rotation = np.linalg.qr(rng.standard_normal((config.channels,) * 2))[0]
+        variables["channels"] = np.asarray(basis @ rotation, np.float32)
     return variables
 
 
@@ -72,16 +77,12 @@ def _pooling(positions: int, cells: int) -> np.ndarray:
 @functools.partial(jax.jit, static_argnames="mirror")
 def apply(variables: PyTree, images: jax.Array, mirror: bool) -> jax.Array:
     """`[N,H,W,C]` images -> `[N,D]` features."""
-    size = len(variables["filters"])
-    filters = variables["filters"].reshape(-1, len(variables["offsets"]))
-    height, width = (side - size + 1 for side in images.shape[1:3])
 
     def encode(image: jax.Array) -> jax.Array:
-        shifts = [image[i : i + height, j : j + width] for i in range(size) for j in range(size)]
-        patches = jnp.concatenate(shifts, -1).reshape(height * width, -1)
+        patches = image.ravel()[variables["places"]]
         patches -= patches.mean(1, keepdims=True)
         patches *= jax.lax.rsqrt((patches**2).mean(1, keepdims=True) + variables["floor"])
-        responses = matmul(patches, filters) - variables["offsets"]
+        responses = matmul(patches, variables["filters"]) - variables["offsets"]
         signs = [matmul(variables["pooling"], jax.nn.relu(r - _THRESHOLD)) for r in (responses, -responses)]
         return jnp.sqrt(jnp.concatenate(signs, 1))
 

@@ -12,9 +12,8 @@ from continual_jax.training import shuffled_batches
 
 @dataclasses.dataclass
 class JointConfig(NetworkConfig):
-    hidden: int = setting(1024, "Units in each of the two hidden layers.", least=1)
     batch_size: int = setting(128, "Samples in a gradient step.", least=1)
-    epochs: int = setting(20, "Passes over all the data.", least=1)
+    epochs: int = setting(12, "Passes over all the data.", least=1)
 
 
 class Joint(FineTune):
