@@ -17,11 +17,11 @@ from absl import flags
 
 from continual_jax import experiment
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
-from continual_jax.baselines import BASELINES
 from continual_jax.data import Dataset, load_dataset
 from continual_jax.settings import Config
 from continual_jax.streams import make_stream
 from continual_launch.command import run_command
+from continual_launch.methods import METHODS
 from gkde_jax import GKDE
 from oddl_jax import ODDL
 
@@ -36,7 +36,6 @@ BENCHMARKS = {
     "split-cifar10": ("cifar10.npz", PHOTOS, 1),
     "split-cifar100": ("cifar100.npz", PHOTOS | {"stream.num_tasks": 10}, 1),
 }
-METHODS = {"gkde": GKDE, "oddl": ODDL} | BASELINES
 RATES = "learning_rate", (1e-4, 3e-4, 1e-3)
 #: What each baseline may tune for each benchmark. GKDE and ODDL tune nothing.
 GRIDS = {"finetune": RATES, "replay": RATES, "joint": RATES}
@@ -80,7 +79,7 @@ def features(benchmark: str, seed: int) -> Dataset:
     if data.x_train.ndim == 2 or config.stream.scenario == "permuted":
         return data
     opening = make_stream(data, config.stream, seed).opening(FITTING_SAMPLES)
-    backbone = Backbone.fit(config.backbone, opening, seed)
+    backbone = Backbone.fit(config, opening)
     return dataclasses.replace(data, x_train=backbone(data.x_train), x_test=backbone(data.x_test))
 
 
@@ -121,6 +120,7 @@ def main() -> None:
             recipes = {
                 name: (kind, preset, overrides | split)
                 for name, (kind, preset, overrides) in ABLATIONS.items()
+                if not overrides.keys() & BENCHMARKS[benchmark][1].keys()
             }
         else:
             recipes = {method: tuned(benchmark, method) for method in FLAGS.methods}

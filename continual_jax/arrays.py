@@ -39,18 +39,20 @@ def pad_rows(x: Array, size: int, value: float = 0) -> np.ndarray:
     return np.concatenate([x, np.full((size - len(x), *x.shape[1:]), value, x.dtype)])
 
 
-def padded_batches(x: np.ndarray, batch_size: int) -> Iterator[tuple[np.ndarray, int]]:
+def padded_batches(x: np.ndarray, batch_size: int, smallest: int = 1) -> Iterator[tuple[np.ndarray, int]]:
     """Yields zero-padded batches of `x`, each with its number of real rows."""
-    size = min(batch_size, 1 << (len(x) - 1).bit_length())
+    size = min(batch_size, max(smallest, 1 << (len(x) - 1).bit_length()))
     for start in range(0, len(x), size):
         batch = x[start : start + size]
         yield pad_rows(batch, size), len(batch)
 
 
-def map_rows(function: Callable[[np.ndarray], PyTree], x: np.ndarray, batch_size: int = 512) -> PyTree:
+def map_rows(
+    function: Callable[[np.ndarray], PyTree], x: np.ndarray, batch_size: int = 512, smallest: int = 1
+) -> PyTree:
     """Applies a jitted row-wise `function` in padded batches, and gathers the results on the host."""
     trees, rows = [], []
-    for batch, real in padded_batches(x, batch_size):
+    for batch, real in padded_batches(x, batch_size, smallest):
         stop_if_asked()
         trees.append(function(batch))
         rows.append(real)

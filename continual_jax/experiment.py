@@ -51,6 +51,7 @@ def run(
     workdir: epath.PathLike | None = None,
     *,
     start_from: epath.PathLike | None = None,
+    cache_dir: str | None = None,
     checkpoint_seconds: float | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     on_note: Callable[[str], None] = _LOG.info,
@@ -64,6 +65,7 @@ def run(
       workdir: gets the model, `results.json` and the logs. The default is a folder under `runs/` that is
         named after the method, the data and the config.
       start_from: a saved model to go on teaching. It may be `workdir` itself.
+      cache_dir: keeps the features of a frozen image network, for other runs on the same images.
       checkpoint_seconds: the least time between checkpoints. The default keeps their cost under 5%.
       on_progress: is told how many training samples are done, and how many there are.
       on_note: is told what the user should know, such as the backbone that was chosen.
@@ -73,9 +75,14 @@ def run(
       Interrupted: on SIGTERM or Ctrl-C, after saving.
     """
     started = time.monotonic()
-    data = load_dataset(dataset, config.seed) if isinstance(dataset, str) else dataset
-    stream = make_stream(data, config.stream, config.seed)
     source = None if start_from is None else Store(start_from)
+    shape = tuple(source.manifest()["input_shape"]) if source else None
+    data = (
+        load_dataset(dataset, config.seed, config.stream.holdout, shape)
+        if isinstance(dataset, str)
+        else dataset
+    )
+    stream = make_stream(data, config.stream, config.seed)
     position = Position(data.fingerprint())
     if workdir is None:
         identity = json.dumps([position.data, config.flat(), source and source.manifest()["parts"]])
@@ -90,6 +97,7 @@ def run(
             return json.loads(results_path.read_text())
         results_path.unlink(missing_ok=True)
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
+        model.backbone.cache_dir = cache_dir
         evaluation = Evaluation(model, stream)
         trainer = _Trainer(model, stream, store, position, started - position.seconds, checkpoint_seconds)
         trainer.train(evaluation, on_progress)
@@ -101,7 +109,7 @@ def run(
             "seconds": trainer.seconds,
             "checkpoint_seconds": trainer.saving_seconds,
             "model_bytes": sum(np.asarray(a).nbytes for a in jax.tree.leaves(model.parts())),
-            "dataset": dataset if isinstance(dataset, str) else "arrays",
+            "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
             "stage_sizes": [len(samples) for _, samples in stream.stages],
             "task_classes": [classes.tolist() for classes in stream.classes],
             "workdir": str(store.folder),
@@ -113,6 +121,11 @@ def run(
         }
         write_text(results_path, json.dumps(results, indent=1))
     return results
+
+
+def _locate(dataset: str) -> str:
+    """A data set's name, or its path as seen from any folder."""
+    return os.path.abspath(dataset) if dataset != "digits" and os.path.exists(dataset) else dataset
 
 
 def _open(

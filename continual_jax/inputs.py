@@ -60,5 +60,5 @@ def as_labels(y: Any, length: int, name: str = "y") -> np.ndarray:
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         raise ValueError(f"{name} has missing labels (NaN), first in sample {np.isfinite(y).argmin()}")
     if y.dtype.kind not in "biufU" or (y.dtype.kind == "f" and (y != y.round()).any()):
-        raise ValueError(f"{name} must hold class labels (integers or text), not continuous values")
+        raise ValueError(f"Unknown label type: {name} must hold integers or text, not continuous values")
     return y

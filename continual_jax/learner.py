@@ -1,6 +1,6 @@
 """What a continual learner offers to the code that feeds, evaluates and stores it."""
 
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -42,6 +42,18 @@ class Learner(Protocol):
 
     def scores(self, x: np.ndarray) -> Scores:
         """Scores each sample on its own. Learning goes on as if this had not been called."""
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        """The samples in the space in which the learner compares them."""
+        return x
+
+    def generate(self, count: int) -> np.ndarray | None:
+        """`[K,count,D]` samples from each component's VAE, if components have one."""
+        return None
+
+    def without_samples(self) -> Self:
+        """A learner that predicts the same, with its raw samples folded in or dropped."""
+        return self
 
     def parts(self) -> Parts:
         """The whole state. A frozen part is the same object at every call."""

@@ -23,7 +23,7 @@ def _add_outer_products(total: jax.Array, rows: jax.Array) -> jax.Array:
 def add_outer_products(total: Array, rows: np.ndarray) -> jax.Array:
     """`total + rows.T @ rows`, valid in the lower triangle only."""
     result = jnp.array(total)
-    for batch, _ in padded_batches(rows, 2048):
+    for batch, _ in padded_batches(rows, 2048, smallest=32):
         result = _add_outer_products(result, batch)
     return result
 

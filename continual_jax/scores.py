@@ -14,14 +14,14 @@ class Scores(NamedTuple):
       within: `[B,K,c]`, each component's scores for its classes, `-inf` in unused slots.
       classes: `[K,c]`, the class in each slot, -1 if unused.
       logits: `[B,C]`, the log-probability of each class, up to a constant a row.
-      log_density: `[B]`, the model's density at the sample. Low means novel.
+      familiarity: `[B]`, how much the sample is like those that were learned. Low means novel.
     """
 
     route: np.ndarray
     within: np.ndarray
     classes: np.ndarray
     logits: np.ndarray
-    log_density: np.ndarray
+    familiarity: np.ndarray
 
     @classmethod
     def from_components(cls, route: np.ndarray, within: np.ndarray, classes: np.ndarray) -> "Scores":
@@ -35,12 +35,12 @@ class Scores(NamedTuple):
 
     @classmethod
     def from_logits(
-        cls, logits: np.ndarray, classes: np.ndarray, log_density: np.ndarray | None = None
+        cls, logits: np.ndarray, classes: np.ndarray, familiarity: np.ndarray | None = None
     ) -> "Scores":
         """For class scores that are comparable across components: the best class picks the component."""
         within = np.where(classes >= 0, logits[:, classes], -np.inf)
         route = within.max(2)
-        return cls(route, within, classes, logits, route.max(1) if log_density is None else log_density)
+        return cls(route, within, classes, logits, route.max(1) if familiarity is None else familiarity)
 
     def predict(self, component: int | None = None, among: np.ndarray | None = None) -> np.ndarray:
         """Each sample's class, from its own best component unless one is given, and `among` some classes."""

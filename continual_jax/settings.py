@@ -9,9 +9,18 @@ from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
-PRESETS = ("default", "paper")
 SCENARIOS = ("split", "permuted", "blurry", "recurring", "imbalanced")
-BACKBONES = ("auto", "identity", "mlp", "patches")
+BACKBONES = (
+    "auto",
+    "identity",
+    "mlp",
+    "patches",
+    "resnet18",
+    "slim_resnet18",
+    "vit_b16",
+    "vit_tiny",
+    "dinov2_small",
+)
 
 
 def setting(
@@ -41,6 +50,7 @@ class StreamConfig:
     cycles: int = setting(2, "recurring: how often each task comes, with fresh samples.", least=1)
     imbalance: float = setting(10.0, "imbalanced: the largest class's size over the smallest's.", least=1)
     validation: float = setting(0.0, "Evaluates on this share of the training data.", least=0, most=0.9)
+    holdout: float = setting(0.2, "The test share of an image folder that has no splits.", least=0, most=0.9)
     evaluations: int = setting(20, "The most rows of the accuracy matrix that are measured.", least=1)
 
 
@@ -48,8 +58,14 @@ class StreamConfig:
 class BackboneConfig:
     """How inputs become features."""
 
-    name: str = setting("auto", "auto chooses from the data.", choices=BACKBONES)
+    name: str = setting("auto", "auto chooses from the data.", choices=(*BACKBONES, "custom"))
     fine_tune: bool = setting(False, "Trains a copy of the network in each task model or component.")
+    weights: str = setting("", "A hub repository, a folder or a file; random for none; empty for the usual.")
+    image_size: int | None = setting(
+        None, "The side that a network sees; 224 if pretrained.", least=16, most=1024
+    )
+    augment: bool = setting(True, "Shifts and mirrors images while a network is fine-tuned.")
+    precision: str = setting("float32", "Of an image network's arithmetic.", choices=("float32", "bfloat16"))
     center: bool = setting(True, "identity: subtracts the mean of the stream's first samples.")
     width: int = setting(400, "mlp: units in each of the two layers.", least=1)
     filters: int | None = setting(None, "patches: filters; none means 128, or 256 for colour.", least=1)
@@ -69,15 +85,24 @@ class Config:
 
     #: What `preset="paper"` changes, by dotted name.
     PAPER: typing.ClassVar[Mapping[str, Any]] = {}
+    #: The paper's benchmarks. Each is a preset that changes these settings on top of `PAPER`.
+    BENCHMARKS: typing.ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    #: What `auto` means for colour images when the backbone is fine-tuned.
+    FINE_TUNED_BACKBONE: typing.ClassVar[str] = "slim_resnet18"
+
+    @classmethod
+    def presets(cls) -> dict[str, Mapping[str, Any]]:
+        benchmarks = {f"paper-{name}": {**cls.PAPER, **values} for name, values in cls.BENCHMARKS.items()}
+        return {"default": {}, "paper": cls.PAPER, **benchmarks}
 
     @classmethod
     def create(cls, preset: str = "default", overrides: Mapping[str, Any] | None = None) -> Self:
         """A checked config: a preset, then `overrides` by dotted name, such as `{"backbone.grid": 3}`."""
-        if preset not in PRESETS:
-            raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {preset!r}")
+        if preset not in cls.presets():
+            raise ValueError(f"preset must be one of {', '.join(cls.presets())}, got {preset!r}")
         config = cls()
         known = {name: (owner, field) for name, owner, field in walk(config)}
-        for name, value in {**(cls.PAPER if preset == "paper" else {}), **(overrides or {})}.items():
+        for name, value in {**cls.presets()[preset], **(overrides or {})}.items():
             if name not in known:
                 raise ValueError(f"there is no setting {name!r}")
             owner, field = known[name]

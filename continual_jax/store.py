@@ -81,6 +81,8 @@ class Store:
             raise ValueError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}"
             )
+        if manifest.get("checksum") != digest(json.dumps([manifest.get("parts"), manifest.get("labels")])):
+            raise ValueError(f"{path} is damaged: its parts or labels have changed")
         return manifest
 
     def save(self, description: dict[str, Any], parts: Parts) -> None:
@@ -90,6 +92,7 @@ class Store:
                 self.manifest()  # Refuses to replace a file that is not ours.
             folders = {name: self._write(name, part) for name, part in parts.items()}
             manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, **description, "parts": folders}
+            manifest["checksum"] = digest(json.dumps([folders, description["labels"]]))
             write_text(self.folder / MANIFEST, json.dumps(manifest, indent=1))
             for path in (self.folder / "parts").iterdir():
                 if _PART_FOLDER.fullmatch(path.name) and path.name not in folders.values():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from continual_jax.data import Dataset, hold_out
+from continual_jax.data import Dataset, Inputs, hold_out, in_batches
+from continual_jax.limits import check_classes
 from continual_jax.settings import StreamConfig
 
 
@@ -15,7 +16,7 @@ from continual_jax.settings import StreamConfig
 class Samples:
     """Some rows of a split. Inputs are read only when asked for."""
 
-    source: np.ndarray
+    source: Inputs
     rows: np.ndarray
     y: np.ndarray
     #: In the permuted scenario, the task's order of the flattened inputs.
@@ -27,13 +28,13 @@ class Samples:
     def __getitem__(self, index: slice) -> "Samples":
         return dataclasses.replace(self, rows=self.rows[index], y=self.y[index])
 
-    def batches(self, size: int = 2048) -> Iterator[np.ndarray]:
-        return (self[start : start + size].x for start in range(0, len(self), size))
+    def batches(self) -> Iterator[np.ndarray]:
+        for x in in_batches(self.source[self.rows]):
+            yield x if self.columns is None else x.reshape(len(x), -1)[:, self.columns].reshape(x.shape)
 
     @property
     def x(self) -> np.ndarray:
-        x = self.source[self.rows]
-        return x if self.columns is None else x.reshape(len(x), -1)[:, self.columns].reshape(x.shape)
+        return np.concatenate(list(self.batches()))
 
 
 class Stage(NamedTuple):
@@ -65,6 +66,7 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
         data = hold_out(data.x_train, data.y_train, config.validation, seed)
     rng = np.random.default_rng([seed, 2])
     order = _class_order(data.y_train, config)
+    check_classes(len(order))
     if config.scenario == "permuted":
         return _permuted(data, order, config, rng)
 
@@ -74,7 +76,7 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
     classes = np.array_split(order, num_tasks)
     rows = rng.permutation(len(data.y_train))
     if config.scenario == "imbalanced":
-        rows = _long_tail(rows, data.y_train, rng.permutation(order), config.imbalance)
+        rows = _long_tail(rows, data.y_train, rng.permutation(order), config.imbalance, rng)
     tasks = _task_of(data.y_train[rows], classes)
     if config.scenario == "blurry":
         moved = rng.random(len(rows)) < config.blur
@@ -117,13 +119,15 @@ def _task_of(labels: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
     return tasks
 
 
-def _long_tail(rows: np.ndarray, labels: np.ndarray, ranking: np.ndarray, ratio: float) -> np.ndarray:
+def _long_tail(
+    rows: np.ndarray, labels: np.ndarray, ranking: np.ndarray, ratio: float, rng: np.random.Generator
+) -> np.ndarray:
     """Thins the classes geometrically, down to `1 / ratio` of the last one."""
     keep = np.zeros(len(rows), bool)
     for label, share in zip(ranking, np.geomspace(1, 1 / ratio, len(ranking)), strict=True):
         members = np.flatnonzero(labels[rows] == label)
         keep[members[: max(1, round(share * len(members)))]] = True
-    return rows[keep]
+    return rng.permutation(rows[keep])  # Otherwise the rare classes would all come early.
 
 
 def _permuted(data: Dataset, classes: np.ndarray, config: StreamConfig, rng: np.random.Generator) -> Stream:

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from continual_jax.settings import Config, setting
 from gkde_jax.loss import LOSS_FORMS
 
+_MANY_CLASSES = {"embedding_dim": 64, "bandwidth": 0.3, "num_anchors": 1500}
+
 
 @dataclasses.dataclass
 class PoolConfig:
@@ -43,6 +45,13 @@ class GKDEConfig(Config):
         "backbone.center": False,
         "backbone.fine_tune": True,
     }
+
+    BENCHMARKS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "cifar10": {"stream.num_tasks": 5},
+        "cifar100": {"stream.num_tasks": 10, **_MANY_CLASSES},
+        "tinyimagenet": {"stream.num_tasks": 100, **_MANY_CLASSES},
+    }
+    FINE_TUNED_BACKBONE = "resnet18"
 
     def check(self) -> None:
         if self.backbone.fine_tune and not self.embedding_dim:

@@ -1,9 +1,14 @@
 """GKDE as a continual learner."""
 
+import copy
+import functools
+
 import numpy as np
 
+from continual_jax.arrays import map_rows, rows_by_value
 from continual_jax.backbones import Backbone
 from continual_jax.learner import Event, Learner, Parts
+from continual_jax.networks import forward
 from continual_jax.scores import Scores
 from gkde_jax.bank import ModelBank, bank_scores, stack_tasks
 from gkde_jax.config import GKDEConfig
@@ -61,6 +66,22 @@ class GKDE(Learner):
             return self.pool.scores(x)
         self._bank = self._bank or stack_tasks(self.tasks)
         return bank_scores(self.encoder, self._bank, x, self.config.bandwidth)
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        if self.pool is not None:
+            return self.pool.whiten(x)
+        routes, z = self.scores(x).route.argmax(1), np.zeros((len(x), self.config.embedding_dim), np.float32)
+        for task, rows in rows_by_value(routes).items():
+            z[rows] = map_rows(
+                functools.partial(forward, self.encoder, self.tasks[task].variables), x[rows], 128
+            )
+        return z
+
+    def without_samples(self) -> "GKDE":
+        twin = copy.copy(self)
+        twin.pool = self.pool and self.pool.copy()
+        twin.end_task()
+        return twin
 
     def parts(self) -> Parts:
         if self.pool is not None:

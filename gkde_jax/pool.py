@@ -7,6 +7,7 @@ import numpy as np
 
 from continual_jax.arrays import Array, PyTree, bucket, map_rows, pad_rows, rows_by_value, squared_distances
 from continual_jax.learner import Parts
+from continual_jax.limits import check_covariance
 from continual_jax.moments import add_outer_products, scatter_rows
 from continual_jax.scores import Scores, class_table
 from gkde_jax.anchors import Anchors, Residuals, merge_anchors, mix_residuals
@@ -28,6 +29,7 @@ class AnchorPool:
     """
 
     def __init__(self, config: PoolConfig, dimension: int) -> None:
+        check_covariance(dimension)
         self.config = config
         self.groups: dict[Group, Anchors] = {}
         self.residuals: dict[Group, Residuals] = {}
@@ -59,6 +61,7 @@ class AnchorPool:
 
     def add(self, x: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> None:
         """Queues samples for their groups."""
+        self.low, self.high = np.minimum(self.low, x.min(0)), np.maximum(self.high, x.max(0))
         for rows in rows_by_value(owners.astype(np.int64) << 32 | labels).values():
             self.waiting.setdefault((int(owners[rows[0]]), int(labels[rows[0]])), []).append(x[rows])
         self._fitted = None
@@ -71,7 +74,6 @@ class AnchorPool:
         arrivals = {group: np.concatenate(self.waiting.pop(group)) for group in ready}
         self._rehome_lone_samples(arrivals)
         for group, x in arrivals.items():
-            self.low, self.high = np.minimum(self.low, x.min(0)), np.maximum(self.high, x.max(0))
             if group not in self.groups:
                 self.groups[group] = Anchors(x[:0], np.zeros(0, np.float32))
                 self.residuals[group] = Residuals(np.zeros_like(x[:1]), np.zeros(1, np.int32))
@@ -126,16 +128,27 @@ class AnchorPool:
         twin.waiting = {group: list(blocks) for group, blocks in self.waiting.items()}
         return twin
 
-    def scores(self, x: np.ndarray) -> Scores:
-        """Scores samples against everything added so far. Each owner is one component."""
+    def _current(self) -> tuple[PooledKDE, np.ndarray]:
+        """The KDE of everything added so far, and each owner's classes."""
         if self._fitted is None:
             settled = self.copy()
             settled.merge()
             self._fitted = settled._fit()
-        kde, classes = self._fitted
-        logits, log_density = map_rows(lambda batch: pooled_scores(kde, batch), x)
+        return self._fitted
+
+    def whiten(self, x: np.ndarray) -> np.ndarray:
+        """The samples in the space in which the kernel is round."""
+        return map_rows(self._current()[0].metric.whiten, x)
+
+    def scores(self, x: np.ndarray) -> Scores:
+        """Scores samples against everything added so far. Each owner is one component."""
+        kde, classes = self._current()
+        # Small batches share one shape, and so one compilation and the very same rounding.
+        logits, log_density = map_rows(lambda batch: pooled_scores(kde, batch), x, 1024, smallest=32)
         known = np.isin(np.arange(classes.max() + 1), classes)
-        return Scores.from_logits(np.where(known, logits[:, : len(known)], -np.inf), classes, log_density)
+        logits = np.where(known, logits[:, : len(known)], -np.inf)
+        # A novel sample may lie between known classes, or far from all of them.
+        return Scores.from_logits(logits, classes, logits.max(1) + log_density / 2)
 
     def _fit(self) -> tuple[PooledKDE, np.ndarray]:
         # A stable sort, so that a restored pool, which is read owner by owner, gives the same table.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 
 from continual_jax.arrays import PyTree, map_rows
 from continual_jax.backbones import Backbone
@@ -65,7 +66,8 @@ def train_task(
             state, loss = _train_step(encoder, config.loss, state, key, batch, anchors, priors, rates)
             epoch.append(loss)
         losses.append(float(np.mean(jax.device_get(epoch))))
-        check_finite(losses[-1])
+        # Scaling to unit length can hide weights that have blown up.
+        check_finite([losses[-1], optax.tree.norm(state.variables["params"])])
     model = TaskModel(jax.device_get(state.variables), fresh_anchors(), priors, classes)
     check_finite(model.anchors)
     return model, losses

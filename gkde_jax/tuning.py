@@ -1,7 +1,7 @@
 """Chooses the bandwidth matrix and the temperature from the model's own state, with no stored samples.
 
-A quarter of the anchors are held out. An anchor is a mean, so it is easier than a sample: adding a
-residual of its class makes a realistic probe. The held-out anchors and the residuals are both taken out of the
+A quarter of the anchors are held out. An anchor is a mean, so it is easier than a sample: adding a residual
+of its class makes a realistic probe. The held-out anchors and the residuals are both taken out of the
 covariance first, or the least shrinkage would always look best.
 """
 
@@ -69,7 +69,8 @@ def choose(
     rows = np.searchsorted(shares.cumsum(), (np.arange(_PROBES) + 0.5) / _PROBES * shares.sum())
     noises, noise = _draw_noise(residuals, groups[held][rows], rng)
     signs = rng.choice(np.array([-1, 1], np.float32), (_PROBES, 1))
-    probes = _Probes(*(pad_rows(a, bucket(len(a), 128)) for a in (points[held], noises)), rows, noise, signs)
+    padded = [pad_rows(a, bucket(len(a), 128)) for a in (points[held], noises)]
+    probes = _Probes(padded[0], padded[1], rows, noise, signs)
     offsets = (points[held] - means[groups[held]]) * np.sqrt(counts[held, None])
     removed = np.concatenate([offsets, noises])
     covariance = _without(scatter, pad_rows(removed, bucket(len(removed), 256)))

@@ -10,6 +10,8 @@ from absl import app, flags, logging
 
 from continual_jax.interrupts import Interrupted
 
+CACHE = platformdirs.user_cache_dir("continual-jax")
+
 
 def run_command(
     main: Callable[[], None], usage: str | None, define_late_flags: Callable[[list[str]], None] | None = None
@@ -37,9 +39,7 @@ def run_command(
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.FATAL)  # Orbax narrates every save.
         if jax.config.values["jax_compilation_cache_dir"] is None:
-            jax.config.update(
-                "jax_compilation_cache_dir", platformdirs.user_cache_dir("continual-jax") + "/xla"
-            )
+            jax.config.update("jax_compilation_cache_dir", f"{CACHE}/xla")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         with _one_line_errors():
             main()
@@ -57,7 +57,7 @@ def _help(usage: str) -> str:
     lines = [
         f"  --{flag.name:<19}{flag.help}" + (f" [{flag.default}]" if flag.default else "") for flag in ours
     ]
-    return "\n".join([usage.strip(), "", *lines])
+    return "\n".join([usage.strip().replace("\n\n", "\n\n  "), "", *lines])
 
 
 def _is_ours(module: str) -> bool:
@@ -68,7 +68,7 @@ def _is_ours(module: str) -> bool:
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError, ImportError, flags.Error) as error:
+    except (ValueError, OSError, ImportError, MemoryError, flags.Error) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except Interrupted as stop:
         print(f"Stopped by {stop}. Run the same command to continue.", file=sys.stderr)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from absl import flags
+from etils import epath
 from ml_collections import config_flags
 from rich.console import Console
 from rich.progress import Progress
@@ -12,19 +13,22 @@ from rich.table import Table
 
 from continual_jax import experiment
 from continual_jax.learner import Learner
-from continual_jax.settings import BACKBONES, PRESETS, SCENARIOS, Config, walk
+from continual_jax.settings import BACKBONES, SCENARIOS, Config, walk
 from continual_jax.store import Store
-from continual_launch.command import run_command
+from continual_launch.command import CACHE, run_command
 
 FLAGS = flags.FLAGS
-flags.DEFINE_string("dataset", "digits", "digits, or an .npz file.")
+flags.DEFINE_string("dataset", "digits", "digits, an .npz file, an image folder or a TFDS name.")
 flags.DEFINE_enum("scenario", None, SCENARIOS, "split if not given.")
 flags.DEFINE_integer("num_tasks", None, "5 if not given.")
 flags.DEFINE_enum("backbone", None, BACKBONES, "auto if not given.")
-flags.DEFINE_enum("preset", "default", PRESETS, "paper follows the publication.")
+flags.DEFINE_string(
+    "preset", "default", "paper follows the publication, and paper-cifar10 and so on a benchmark in it."
+)
 flags.DEFINE_integer("seed", None, "0 if not given.")
 flags.DEFINE_string("workdir", None, "Gets the model and results.json; a folder under runs/ if not given.")
 flags.DEFINE_string("model", None, "A saved model to add this data to. It brings its own settings.")
+flags.DEFINE_string("cache_dir", f"{CACHE}/features", "Keeps pretrained features; empty for no cache.")
 flags.DEFINE_float("checkpoint_seconds", None, "The least time between checkpoints.", lower_bound=0)
 flags.DEFINE_bool("settings", False, "Lists what --config.NAME=VALUE can set, with the values for this run.")
 
@@ -42,8 +46,18 @@ _FIGURES = {
 }
 
 
-def run_training(learner_type: Callable[[], type[Learner]], usage: str | None) -> None:
-    """Runs a training command. `learner_type` is called once the ordinary flags have been read."""
+def run_training(
+    learner_type: Callable[[], type[Learner]],
+    usage: str | None,
+    action: Callable[[type[Learner], Config], None] | None = None,
+) -> None:
+    """Runs a training command.
+
+    Args:
+      learner_type: is called once the ordinary flags have been read.
+      usage: the text that `--help` leads with.
+      action: what to do with the config. The default trains once and prints the results.
+    """
 
     def define_config(argv: list[str]) -> None:
         FLAGS(argv, known_only=True)
@@ -59,7 +73,17 @@ def run_training(learner_type: Callable[[], type[Learner]], usage: str | None) -
                 raise ValueError(f"there is no setting --{name}: --settings lists them")
         config_flags.DEFINE_config_dataclass("config", config, sys_argv=argv)
 
-    run_command(lambda: _train(learner_type()), usage, define_config)
+    def main() -> None:
+        config = _config(learner_type())
+        if FLAGS.settings:
+            for name, owner, field in walk(config):
+                print(f"--config.{name}={getattr(owner, field.name)}\n    {field.metadata['description']}")
+        elif action:
+            action(learner_type(), config)
+        else:
+            _print_results(train(learner_type(), config, FLAGS.workdir))
+
+    run_command(main, usage, define_config)
 
 
 def _config(learner_type: type[Learner]) -> Config:
@@ -73,26 +97,22 @@ def _config(learner_type: type[Learner]) -> Config:
     return learner_type.config_type.create(FLAGS.preset, overrides | given)
 
 
-def _train(learner_type: type[Learner]) -> None:
-    config = _config(learner_type)
-    if FLAGS.settings:
-        for name, owner, field in walk(config):
-            print(f"--config.{name}={getattr(owner, field.name)}\n    {field.metadata['description']}")
-        return
+def train(learner_type: type[Learner], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:
+    """One run, with a progress bar."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task(learner_type.name, total=None)
-        results = experiment.run(
+        return experiment.run(
             learner_type,
             config,
             FLAGS.dataset,
-            FLAGS.workdir,
+            workdir,
             start_from=FLAGS.model,
+            cache_dir=FLAGS.cache_dir,
             checkpoint_seconds=FLAGS.checkpoint_seconds,
             on_progress=lambda done, total: progress.update(bar, completed=done, total=total),
             on_note=lambda note: print(note, file=sys.stderr),
         )
-    _print_results(results)
 
 
 def _print_results(results: dict[str, Any]) -> None:

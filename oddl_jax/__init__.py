@@ -8,10 +8,12 @@ from oddl_jax.selection import diversity_scores
 
 if TYPE_CHECKING:
     from oddl_jax.config import ODDLConfig
+    from oddl_jax.estimator import ODDLClassifier
     from oddl_jax.learner import ODDL
 
 __all__ = [
     "ODDL",
+    "ODDLClassifier",
     "ODDLConfig",
     "class_distance",
     "discrepancy",
@@ -20,4 +22,4 @@ __all__ = [
     "zero_one",
 ]
 
-__getattr__ = lazy_names(__name__, {"ODDL": "learner", "ODDLConfig": "config"})
+__getattr__ = lazy_names(__name__, {"ODDL": "learner", "ODDLClassifier": "estimator", "ODDLConfig": "config"})

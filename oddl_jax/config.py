@@ -13,7 +13,7 @@ class ODDLConfig(Config):
     """`pool` and `buffer_size` apply to KDE components, and the fields after them to neural ones."""
 
     components: str = setting("kde", "neural is a classifier and a VAE each.", choices=("kde", "neural"))
-    threshold: float = setting(0.4, "λ: the discrepancy at which the mixture grows.", above=0)
+    threshold: float = setting(0.45, "λ: the discrepancy at which the mixture grows.", above=0)
     memory_size: int = setting(64, "Samples in the memory.", least=2, most=1_000_000)
     round_size: int = setting(16, "Samples that arrive between updates.", least=1)
     evict: int = setting(32, "Samples that leave a full memory, and so the gap between tests.", least=1)
@@ -48,6 +48,19 @@ class ODDLConfig(Config):
         "selection": "random",
         "backbone.center": False,
         "backbone.fine_tune": True,
+    }
+
+    BENCHMARKS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "mnist": {"stream.num_tasks": 5},
+        "permuted-mnist": {
+            "stream.scenario": "permuted",
+            "stream.num_tasks": 10,
+            "stream.samples_per_task": 1000,
+            "threshold": 1.5,
+        },
+        "cifar10": {"stream.num_tasks": 5, "memory_size": 1000, "threshold": 0.35, "latent": 200},
+        "cifar100": {"stream.num_tasks": 20, "memory_size": 5000, "threshold": 2.0, "latent": 200},
+        "mini-imagenet": {"stream.num_tasks": 20, "memory_size": 10_000, "threshold": 1.2, "latent": 200},
     }
 
     def check(self) -> None:

@@ -39,7 +39,7 @@ class Prototypes(NamedTuple):
 
 
 @jax.jit
-def _compare(prototypes: Prototypes, memory: Memory) -> tuple[Assessment, jax.Array]:
+def _compare(prototypes: Prototypes, memory: Memory, low: Array, high: Array) -> tuple[Assessment, jax.Array]:
     """Returns the assessment, and each sample's best prototype (-1 if it is new).
 
     The two hypotheses in Eq. 17 are routers: the mixture's own, which never answers "new", and the one that
@@ -48,17 +48,14 @@ def _compare(prototypes: Prototypes, memory: Memory) -> tuple[Assessment, jax.Ar
     means, counts, labels, owners = prototypes
     x, used = memory.x, memory.used
     real = counts > 0
-    high = jnp.maximum(
-        x.max(0, where=used[:, None], initial=-jnp.inf), means.max(0, where=real[:, None], initial=-jnp.inf)
-    )
-    low = jnp.minimum(
-        x.min(0, where=used[:, None], initial=jnp.inf), means.min(0, where=real[:, None], initial=jnp.inf)
-    )
+    low = jnp.minimum(low, x.min(0, where=used[:, None], initial=jnp.inf))
+    high = jnp.maximum(high, x.max(0, where=used[:, None], initial=-jnp.inf))
     scale = jnp.where(high - low > 1e-18, 1 / (high - low), 0)
     x, means = (x - x[0]) * scale, (means - x[0]) * scale
     totals = jnp.zeros(len(counts)).at[owners].add(counts)[owners]
 
     def log_joint(count: Array, total: Array, distance: jax.Array) -> jax.Array:
+        distance *= count / (count + 1)  # The mean of a few samples is itself off by this much.
         return jnp.where(count > 0, jnp.log(count / total) - _TAIL * jnp.log(distance + 1e-4), -jnp.inf)
 
     # Each side leaves the sample itself out, so a class seen once is as new to its owner as to anyone.
@@ -75,6 +72,8 @@ def _compare(prototypes: Prototypes, memory: Memory) -> tuple[Assessment, jax.Ar
     never = jnp.zeros_like
     source, target = (never(counts == 1), counts == 1), (never(new), new)
     estimate = discrepancy(source, target, source_weights=weights, target_weights=used)
+    # A memory that is more familiar than those samples is no reason to grow.
+    estimate *= new.mean(where=used) * weights.sum() > (weights == 1).sum()
     return Assessment(estimate[None], new.astype(jnp.float32)), jnp.where(new, -1, known.argmax(1))
 
 
@@ -101,15 +100,29 @@ class KDEMixture(Mixture):
     def num_components(self) -> int:
         return self.num_frozen
 
+    @property
+    def holds_raw_samples(self) -> bool:
+        return self.pool.holds_raw_samples or bool((self.counts == 1).any())
+
+    def without_samples(self) -> "KDEMixture":
+        twin = self.copy()
+        twin.pool.merge()
+        # The mean of one sample is that sample, so such prototypes go.
+        twin.groups = {
+            group: i for i, group in enumerate(g for g, row in self.groups.items() if self.counts[row] > 1)
+        }
+        twin.means = jnp.array(pad_rows(np.asarray(self.means)[self.counts > 1], len(self.counts)))
+        twin.counts = pad_rows(self.counts[self.counts > 1], len(self.counts))
+        return twin
+
     def train(self, memory: Memory, newest_class: int) -> None:
         pass
 
     def _compare(self, memory: Memory) -> tuple[Assessment, np.ndarray]:
         """Returns the assessment, and each sample's best component, or else the newest."""
         owners, labels = pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts)).T
-        assessment, best = jax.device_get(
-            _compare(Prototypes(self.means, np.asarray(self.counts, np.float32), labels, owners), memory)
-        )
+        prototypes = Prototypes(self.means, self.counts.astype(np.float32), labels, owners)
+        assessment, best = jax.device_get(_compare(prototypes, memory, self.pool.low, self.pool.high))
         return assessment, np.where(best >= 0, owners[best], owners.max())
 
     def assess(self, memory: Memory, key: jax.Array) -> Assessment:
@@ -149,6 +162,9 @@ class KDEMixture(Mixture):
 
     def scores(self, x: np.ndarray) -> Scores:
         return self.pool.scores(x)
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        return self.pool.whiten(x)
 
     def parts(self) -> Parts:
         groups = pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts))

@@ -43,7 +43,7 @@ class ODDL(Learner):
 
     @property
     def holds_raw_samples(self) -> bool:
-        return True
+        return bool(self.memory.size or len(self._y)) or self.mixture.holds_raw_samples
 
     def learn(self, x: np.ndarray, y: np.ndarray) -> list[Event]:
         self._settled = None
@@ -104,6 +104,18 @@ class ODDL(Learner):
 
     def scores(self, x: np.ndarray) -> Scores:
         return self._final().scores(x)
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        return self._final().embed(x)
+
+    def generate(self, count: int) -> np.ndarray | None:
+        return self._final().generate(count)
+
+    def without_samples(self) -> "ODDL":
+        twin = copy.copy(self)
+        twin.mixture, twin._settled = self._final().without_samples(), None
+        twin.memory, twin._x, twin._y = empty_memory(*self.memory.x.shape), self._x[:0], self._y[:0]
+        return twin
 
     def parts(self) -> Parts:
         size = self.config.round_size

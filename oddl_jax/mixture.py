@@ -1,6 +1,6 @@
 """What the expansion loop needs from a mixture, whatever its components are made of."""
 
-from typing import Protocol
+from typing import Protocol, Self
 
 import jax
 import numpy as np
@@ -22,6 +22,20 @@ class Mixture(Protocol):
     @property
     def num_components(self) -> int:
         """The components that take part in a prediction."""
+
+    @property
+    def holds_raw_samples(self) -> bool:
+        """Whether any sample is kept outside the memory."""
+        return False
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def generate(self, count: int) -> np.ndarray | None:
+        return None
+
+    def without_samples(self) -> Self:
+        return self
 
     def train(self, memory: Memory, newest_class: int) -> None:
         """Updates the evaluator after a round of samples has arrived."""

@@ -6,6 +6,35 @@ import jax.numpy as jnp
 
 from continual_jax.networks import MLP, Classifier
 
+_CONV_CHANNELS = (32, 64, 128)
+
+
+class ConvEncoder(nn.Module):
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), *self.shape)
+        for channels in _CONV_CHANNELS:
+            x = nn.relu(nn.Conv(channels, (4, 4), 2)(x))
+        return x.reshape(len(x), -1)
+
+
+class ConvDecoder(nn.Module):
+    """Each layer doubles the side by moving channels into space, which is cheaper than transposing."""
+
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, z: jax.Array) -> jax.Array:
+        height, width = (-(-side // 2 ** len(_CONV_CHANNELS)) for side in self.shape[:2])
+        x = nn.Dense(height * width * _CONV_CHANNELS[-1])(z).reshape(len(z), height, width, -1)
+        for channels in (*_CONV_CHANNELS[-2::-1], self.shape[2]):
+            x = nn.Conv(4 * channels, (3, 3))(nn.relu(x)).reshape(len(z), height, width, 2, 2, channels)
+            height, width = 2 * height, 2 * width
+            x = x.swapaxes(2, 3).reshape(len(z), height, width, channels)
+        return x[:, : self.shape[0], : self.shape[1]].reshape(len(z), -1)
+
 
 class VAE(nn.Module):
     """A Gaussian VAE whose reconstruction term is the squared error."""
@@ -13,15 +42,20 @@ class VAE(nn.Module):
     dimension: int
     hidden: int
     latent: int
-    #: Squashes the output to the range 0 to 1.
-    pixels: bool
+    #: The image's shape, if the inputs are pixels from 0 to 1. Colour images get convolutions.
+    image: tuple[int, ...] | None
 
     def setup(self) -> None:
-        self.encoder = nn.Sequential([MLP((self.hidden,)), nn.Dense(2 * self.latent)])
-        self.decoder = nn.Sequential([MLP((self.hidden,)), nn.Dense(self.dimension)])
+        colour = self.image if self.image and self.image[2] == 3 else None
+        self.encoder = nn.Sequential(
+            [ConvEncoder(colour) if colour else MLP((self.hidden,)), nn.Dense(2 * self.latent)]
+        )
+        self.decoder = (
+            ConvDecoder(colour) if colour else nn.Sequential([MLP((self.hidden,)), nn.Dense(self.dimension)])
+        )
 
     def decode(self, z: jax.Array) -> jax.Array:
-        return nn.sigmoid(self.decoder(z)) if self.pixels else self.decoder(z)
+        return nn.sigmoid(self.decoder(z)) if self.image else self.decoder(z)
 
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         """Each sample's ELBO. Outside training it is taken at the posterior mean, and so is repeatable."""

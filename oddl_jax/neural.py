@@ -35,7 +35,7 @@ def _outputs(network: Component, weights: Weights, x: Array) -> tuple[jax.Array,
     return jnp.where(weights.seen, logits, -jnp.inf), jnp.asarray(elbo)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def train_round(
     network: Component,
     steps: int,
@@ -110,7 +110,12 @@ class NeuralMixture(Mixture):
 
     def __init__(self, config: ODDLConfig, backbone: Backbone, num_classes: int) -> None:
         self.config, self.backbone = config, backbone
-        vae = VAE(backbone.dimension, config.hidden, config.latent, backbone.gives_pixels)
+        vae = VAE(
+            backbone.dimension,
+            config.hidden,
+            config.latent,
+            backbone.shape if backbone.gives_pixels else None,
+        )
         self.network = Component(backbone.trunk or MLP((config.hidden,)), vae, max(num_classes, 2))
         self.frozen: list[Weights] = []
         self._stacks: dict[bool, Weights] = {}
@@ -140,7 +145,7 @@ class NeuralMixture(Mixture):
             self.state, (_, self.seen) = widen((self.state, Weights(None, self.seen)), width)
             self._stacks.clear()
         config = self.config
-        self.state, self.seen, loss = train_round(
+        state, seen, loss = train_round(
             self.network,
             config.steps,
             config.batch_size,
@@ -150,8 +155,9 @@ class NeuralMixture(Mixture):
             self._key,
             config.learning_rate,
         )
-        self._stacks.pop(True, None)
         check_finite(loss)
+        self.state, self.seen = state, seen
+        self._stacks.pop(True, None)
 
     def _stack(self, with_evaluator: bool) -> Weights:
         if with_evaluator not in self._stacks:
@@ -185,7 +191,7 @@ class NeuralMixture(Mixture):
 
     def copy(self) -> "NeuralMixture":
         twin = copy.copy(self)
-        twin.frozen, twin._stacks, twin.state = list(self.frozen), {}, jax.tree.map(jnp.array, self.state)
+        twin.frozen, twin._stacks = list(self.frozen), {}
         return twin
 
     def scores(self, x: np.ndarray) -> Scores:
@@ -194,6 +200,13 @@ class NeuralMixture(Mixture):
         logits, elbos = map_rows(lambda batch: _route(self.network, chunk, stack, size, batch), x)
         classes = np.where(np.asarray(stack.seen)[:size], np.arange(self.network.num_classes), -1)
         return Scores.from_components(elbos[:, :size], logits[:, :size], classes)
+
+    def generate(self, count: int) -> np.ndarray:
+        size = self.num_components
+        draw = functools.partial(self.network.apply, key=self._key, count=count, method=Component.generate)
+        return np.asarray(map_stack(draw, self._stack(size > len(self.frozen)).variables, size, chunk=1))[
+            :size
+        ]
 
     def parts(self) -> Parts:
         frozen = {f"{PART_PREFIX}{i}": weights for i, weights in enumerate(self.frozen)}

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from continual_jax.data import Dataset
 from continual_jax.model import Model
-from gkde_jax import GKDE
-from oddl_jax import ODDL
+from gkde_jax import GKDE, GKDEClassifier
+from oddl_jax import ODDL, ODDLClassifier
 
 SMALL_NEURAL = {"memory_size": 100, "round_size": 20, "evict": 20, "hidden": 32, "latent": 4, "generated": 64}
 SMALL_NEURAL |= {"learning_rate": 0.01, "batch_size": 32}
@@ -24,7 +26,7 @@ VARIANTS = {
 }
 
 
-def blobs(classes=6, size=80, dimension=12, spread=2.0, seed=0):
+def blobs(classes=6, size=80, dimension=12, spread=2.0, seed=0, test_size=20):
     """Gaussian classes with unit noise, in random order."""
     rng = np.random.default_rng(seed)
     centres = spread * rng.standard_normal((classes, dimension))
@@ -33,12 +35,24 @@ def blobs(classes=6, size=80, dimension=12, spread=2.0, seed=0):
         y = rng.permutation(np.repeat(np.arange(classes), n))
         return np.float32(centres[y] + rng.standard_normal((len(y), dimension))), y
 
-    return Dataset.from_arrays(*split(size), *split(20))
+    return Dataset.from_arrays(*split(size), *split(test_size))
 
 
 def configure(variant, **overrides):
     kind, preset, base = VARIANTS[variant]
     return kind, kind.config_type.create(preset, base | overrides)
+
+
+def classifier(variant):
+    kind, preset, overrides = VARIANTS[variant]
+    return (GKDEClassifier if kind is GKDE else ODDLClassifier)(preset, config=overrides)
+
+
+def contains_a_sample(parts, x):
+    rows = [
+        np.reshape(a, (-1, x.shape[1])) for a in jax.tree.leaves(parts) if np.shape(a)[-1:] == x.shape[1:]
+    ]
+    return bool(rows) and cdist(x, np.concatenate(rows)).min() < 0.1
 
 
 def new_model(variant, x, labels=(), **overrides):

@@ -3,13 +3,13 @@ import pytest
 
 from continual_jax.backbones import Backbone
 from continual_jax.inputs import as_inputs
-from continual_jax.settings import BackboneConfig
+from continual_jax.settings import BackboneConfig, Config
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 12, 14, 3), dtype=np.uint8)
 
 
 def fitted(x, **settings):
-    return Backbone.fit(BackboneConfig(filters=16, **settings), as_inputs(x), seed=0)
+    return Backbone.fit(Config(backbone=BackboneConfig(filters=16, **settings)), as_inputs(x))
 
 
 def test_patch_features_match_float64():

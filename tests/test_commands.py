@@ -1,10 +1,14 @@
+import csv
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import blobs, command, save_npz
+from helpers import SMALL_NEURAL, blobs, command, save_npz
+from PIL import Image
+from sklearn.datasets import load_digits
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +79,72 @@ print(*{name.split('.')[0] for name in sys.modules})
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not {"orbax", "sklearn", "matplotlib", "tensorflow_datasets", "flax", "chex"} & set(loaded.split())
+
+
+NAMES = ["007", "=cmd|x", "<img src=x onerror=f()>", "$\\bad$ é"]
+
+
+def rows_of(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_folder_is_learned_and_extended_then_predict_and_report(tmp_path):
+    digits = load_digits()
+    for i in np.flatnonzero(digits.target < 4):
+        folder = tmp_path / ("old" if digits.target[i] < 3 else "new/train") / NAMES[digits.target[i]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8(digits.images[i] * 15)).save(folder / f"{i}.png")
+    for arguments in [
+        ["gkde-train", "--dataset=old", "--workdir=first", "--config.backbone.filters=8"],
+        ["gkde-train", "--dataset=new", "--model=first", "--workdir=second"],
+        ["continual-predict", "--model=second", "--input=.", "--output=out/labels.csv"],
+        ["continual-report", "--runs=first,second", "--output=out/report.html"],
+    ]:
+        done = command(*arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+
+    rows = rows_of(tmp_path / "out/labels.csv")
+    assert {row["label"] for row in rows} == {"007", "'=cmd|x", *NAMES[2:]}
+    assert np.mean([row["label"].lstrip("'") == row["input"].split("/")[-2] for row in rows]) > 0.97
+    assert all(0 < float(row["probability"]) <= 1 and np.isfinite(float(row["novelty"])) for row in rows)
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "&lt;img src=x" in page
+    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
+    assert "<img src=x" not in page
+    figures = {path.stem for path in (tmp_path / "out/report_figures").iterdir()}
+    assert figures == {"accuracy", "costs", "run1-matrix", "run1-routing", "run1-embedding"}
+
+
+def test_a_sweep_skips_finished_runs_and_feeds_the_report(folder, tmp_path):
+    arguments = [
+        "continual-sweep",
+        "--method=oddl",
+        "--preset=paper",
+        f"--dataset={folder}/blobs.npz",
+        "--workdir=grid",
+    ]
+    arguments += [f"--config.{name}={value}" for name, value in SMALL_NEURAL.items()] + ["--num_tasks=2"]
+    arguments += ["--grid=threshold=0.2,1", "--grid=selection=random,diverse"]
+    assert command(*arguments, "--seeds=0", cwd=tmp_path).returncode == 0
+    done = command(*arguments, "--seeds=0,1", cwd=tmp_path)
+    assert done.stderr.count("already finished") == 4
+    paths = tmp_path.glob("grid/*threshold=1_selection=random/results.json")
+    percent = [100 * json.loads(path.read_text())["accuracy"] for path in paths]
+    assert f"{np.mean(percent):.2f} ± {np.std(percent, ddof=1):.2f}" in done.stdout
+
+    assert command("continual-report", "--runs=grid", cwd=tmp_path).returncode == 0
+    figures = {path.stem for path in (tmp_path / "report_figures").iterdir()}
+    assert {"grid-oddl", "run1-expansion", "run1-samples"} <= figures
+
+
+def test_test_samples_of_an_untrained_class_count_as_wrong(tmp_path):
+    data = blobs()
+    np.savez(tmp_path / "data.npz", **vars(data) | {"y_test": np.where(data.y_test == 2, 77, data.y_test)})
+    done = command("gkde-train", "--dataset=data.npz", "--workdir=out", cwd=tmp_path)
+    assert "20 test samples are of classes that were never trained" in done.stderr
+    assert json.loads((tmp_path / "out/results.json").read_text())["accuracy"] == pytest.approx(
+        5 / 6, abs=0.02
+    )
+    assert command("continual-predict", "--model=out", "--input=data.npz", cwd=tmp_path).returncode == 0
+    assert np.mean([int(row["label"]) for row in rows_of(tmp_path / "predictions.csv")] == data.y_test) > 0.97

@@ -1,7 +1,6 @@
-import jax
 import numpy as np
 import pytest
-from helpers import accuracy, blobs, new_model, predict, scores, teach, trained
+from helpers import accuracy, blobs, contains_a_sample, new_model, predict, scores, teach, trained
 from scipy.spatial.distance import cdist
 
 from continual_jax.data import Dataset
@@ -75,9 +74,9 @@ def test_scores_match_a_float64_kernel_regression():
     temperature = got.logits.max() / expected.max()
     np.testing.assert_allclose(got.logits / temperature, expected, atol=1e-3)
 
-    # The novelty score is Eq. 2 with that matrix, over anchors repeated by their counts, less a constant.
+    # The novelty score uses Eq. 2 with that matrix, over anchors repeated by their counts, less a constant.
     equation_2 = kde_log_density(data.x_test, np.repeat(points, np.int32(counts), 0)[None], bandwidth)[:, 0]
-    assert np.ptp(got.log_density - equation_2) < 1e-3
+    assert np.ptp(2 * (got.familiarity - got.logits.max(1)) - equation_2) < 1e-3
 
 
 def test_memory_is_bounded_and_a_returning_class_is_merged():
@@ -97,9 +96,8 @@ def test_memory_is_bounded_and_a_returning_class_is_merged():
 def test_the_state_holds_no_sample():
     data = blobs()
     model = trained("gkde", data, TASKS)
-    rows = [np.reshape(a, (-1, 12)) for a in jax.tree.leaves(model.parts()) if np.shape(a)[-1:] == (12,)]
     assert not model.learner.holds_raw_samples
-    assert cdist(model.backbone(data.x_train), np.concatenate(rows)).min() > 0.1
+    assert not contains_a_sample(model.parts(), model.backbone(data.x_train))
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])

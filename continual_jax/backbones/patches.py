@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.arrays import PyTree, map_rows, matmul
+from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
 from continual_jax.settings import BackboneConfig
 
 # Relative to the data's own contrast and responses, so that the pixels' units have no effect.
@@ -20,6 +21,7 @@ _TINY = 1e-30
 
 def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     """Draws the filters from `images`, `[N,H,W,C]`."""
+    check_limit(images[0, ..., 0].size, MAX_PATCH_PIXELS, "pixels an image", "patches is for small images")
     rng = np.random.default_rng([seed, 3])
     size = max(1, min(config.patch_size, *(side // 2 for side in images.shape[1:3])))
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))

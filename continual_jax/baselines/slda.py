@@ -8,6 +8,7 @@ import numpy as np
 
 from continual_jax.arrays import PyTree, matmul, pad_rows, rows_by_value
 from continual_jax.baselines.ncm import NearestMean
+from continual_jax.limits import check_covariance
 from continual_jax.moments import add_outer_products, ridge_solve, scatter_rows
 from continual_jax.settings import Config, setting
 
@@ -22,6 +23,7 @@ class StreamingLDA(NearestMean):
     config_type = LDAConfig
 
     def start(self, x: np.ndarray) -> PyTree:
+        check_covariance(x.shape[1])
         return super().start(x) | {"scatter": np.zeros((x.shape[1],) * 2, np.float32)}
 
     def update(self, x: np.ndarray, y: np.ndarray) -> None:

@@ -1,24 +1,25 @@
-"""Data sets: the built-in digits, and `.npz` files."""
+"""A training split and a test split."""
 
 import dataclasses
-import zipfile
-import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from continual_jax.arrays import digest
+from continual_jax.data.images import Images
 from continual_jax.inputs import as_inputs, as_labels
+
+Inputs = np.ndarray | Images
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Checked inputs and labels. A data set without a test split has an empty one."""
 
-    x_train: np.ndarray
+    x_train: Inputs
     y_train: np.ndarray
-    x_test: np.ndarray
+    x_test: Inputs
     y_test: np.ndarray
 
     @classmethod
@@ -41,10 +42,11 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A hash of the content."""
-        return digest([self.x_train, self.y_train, self.x_test, self.y_test])
+        inputs = [x.hashes if isinstance(x, Images) else x for x in (self.x_train, self.x_test)]
+        return digest([*inputs, self.y_train, self.y_test])
 
 
-def hold_out(x: np.ndarray, y: np.ndarray, share: float, seed: int) -> Dataset:
+def hold_out(x: Inputs, y: np.ndarray, share: float, seed: int) -> Dataset:
     """Makes a test split of `share` of each class, leaving every class at least one training sample."""
     order = np.random.default_rng([seed, 1]).permutation(len(y))
     held = np.zeros(len(y), bool)
@@ -54,30 +56,6 @@ def hold_out(x: np.ndarray, y: np.ndarray, share: float, seed: int) -> Dataset:
     return Dataset(x[~held], y[~held], x[held], y[held])
 
 
-def load_dataset(name: str, seed: int = 0) -> Dataset:
-    """Loads `"digits"`, or an `.npz` with `x_train`, `y_train` and optionally `x_test`, `y_test`."""
-    if name == "digits":
-        from sklearn.datasets import load_digits  # Slow to import.
-
-        digits = load_digits()
-        return hold_out(as_inputs((digits.images / 16).astype(np.float32)), digits.target, 0.2, seed=0)
-    arrays = read_npz(epath.Path(name), ("x_train", "y_train"), ("x_test", "y_test"))
-    try:
-        return Dataset.from_arrays(**arrays)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-
-
-def read_npz(path: epath.Path, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Reads the named arrays from an `.npz`. Nothing is unpickled."""
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            found = archive.files
-            arrays = {key: archive[key] for key in required + optional if key in found}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise ValueError(f"{path} is not a complete .npz of plain arrays: {error}") from None
-    if missing := [key for key in required if key not in arrays]:
-        raise ValueError(f"{path} has no {' or '.join(missing)}; it holds {', '.join(found) or 'nothing'}")
-    return arrays
+def in_batches(x: Inputs, size: int = 2048) -> Iterator[np.ndarray]:
+    """Decoded batches of `x`, in order."""
+    return x.batches() if isinstance(x, Images) else (x[i : i + size] for i in range(0, len(x), size))

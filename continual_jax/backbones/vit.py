@@ -1,0 +1,51 @@
+"""The Vision Transformer (Dosovitskiy et al., 2021). With layer scale it is also DINOv2's network."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class ViT(nn.Module):
+    """Returns the class token after the last layer norm. Layers are named as in timm."""
+
+    width: int
+    patch: int
+    depth: int = 12
+    epsilon: float = 1e-6
+    layer_scale: bool = False
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        def dense(name: str, width: int, x: jax.Array) -> jax.Array:
+            return nn.Dense(width, dtype=self.dtype, name=name)(x)
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return nn.LayerNorm(self.epsilon, dtype=self.dtype, name=name)(x)
+
+        def scaled(name: str, x: jax.Array) -> jax.Array:
+            return x * self.param(name, nn.initializers.ones, (self.width,)) if self.layer_scale else x
+
+        count, side, patch = len(x), x.shape[1] // self.patch, self.patch
+        x = x[:, : side * patch, : side * patch].reshape(count, side, patch, side, patch, 3).swapaxes(2, 3)
+        x = dense("patch_embed_proj", self.width, x.reshape(count, side * side, -1))
+        token = self.param("cls_token", nn.initializers.zeros, (1, 1, self.width))
+        positions = self.param("pos_embed", nn.initializers.normal(0.02), (1, 1 + side * side, self.width))
+        x = jnp.concatenate([jnp.repeat(token, count, 0), x], 1) + positions
+
+        for i in range(self.depth):
+            name = f"blocks_{i}_"
+            mixed = dense(name + "attn_qkv", 3 * self.width, norm(name + "norm1", x))
+            query, key, value = mixed.reshape(count, -1, 3, self.width // 64, 64).transpose(2, 0, 3, 1, 4)
+            if i == self.depth - 1:  # Only the class token is read out.
+                x, query = x[:, :1], query[:, :, :1]
+            logits = (query / 8) @ key.swapaxes(2, 3)
+            attended = (nn.softmax(logits.astype(jnp.float32)).astype(value.dtype) @ value).swapaxes(1, 2)
+            x += scaled(name + "ls1", dense(name + "attn_proj", self.width, attended.reshape(x.shape)))
+            hidden = nn.gelu(
+                dense(name + "mlp_fc1", 4 * self.width, norm(name + "norm2", x)), approximate=False
+            )
+            x += scaled(name + "ls2", dense(name + "mlp_fc2", self.width, hidden))
+        return norm("norm", x[:, 0]).astype(jnp.float32)

@@ -1,0 +1,102 @@
+"""Pretrained weights, from the `safetensors` files of timm and transformers."""
+
+import math
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import traverse_util
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from continual_jax.arrays import PyTree
+
+_FILE = "model.safetensors"
+# Turns transformers' names into timm's, in order.
+_RENAMES = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "blocks.",
+    r"attention\.attention\.": "attn.",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"^layernorm": "norm",
+    r"layer_scale(\d)\.lambda1|ls(\d)\.gamma": r"ls\1\2",
+}
+_SUFFIXES = {
+    "kernel": "_weight",
+    "scale": "_weight",
+    "bias": "_bias",
+    "mean": "_running_mean",
+    "var": "_running_var",
+}
+
+
+def load_weights(source: str, template: PyTree) -> PyTree:
+    """Fills `template`, the shapes of a network's variables, from a folder, a file or a hub repository."""
+    path = locate_weights(source)
+    try:
+        tensors = load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"cannot read the weights in {path}: {error}") from None
+    from_timm = not any("embeddings." in name for name in tensors)
+    for pattern, replacement in _RENAMES.items():
+        tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
+    for name in [name for name in tensors if ".query." in name]:
+        thirds = [tensors[name.replace("query", part)] for part in ("query", "key", "value")]
+        tensors[name.replace("query", "qkv")] = np.concatenate(thirds)
+    tensors = {name.replace(".", "_"): value for name, value in tensors.items()}
+
+    variables = {}
+    for key, wanted in traverse_util.flatten_dict(template).items():
+        name = key[-2] + _SUFFIXES[key[-1]] if key[-1] in _SUFFIXES else key[-1]
+        value = tensors.get(name, np.zeros(0)).astype(np.float32)
+        if key[-1] == "kernel" and value.ndim > 1:
+            value = value.transpose(*range(2, value.ndim), 1, 0)
+            value = value.reshape(-1, value.shape[-1]) if wanted.ndim == 2 else value
+        if name == "pos_embed" and value.ndim == 3 and value.shape[1] != wanted.shape[1]:
+            value = _resize_positions(value, math.isqrt(wanted.shape[1] - 1), from_timm)
+        if value.shape != wanted.shape:
+            raise ValueError(
+                f"the weights in {source} do not fit this backbone: it needs {name}, {wanted.shape}"
+            )
+        variables[key] = np.ascontiguousarray(value)
+    return traverse_util.unflatten_dict(variables)
+
+
+def locate_weights(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.exists():
+        return path / _FILE if path.is_dir() else path
+    import huggingface_hub  # Slow to import.
+
+    # A cached copy comes first, so that a saved model keeps its weights when the repository changes.
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(source, _FILE)
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, _FILE))
+    except Exception as error:  # The hub's client raises many kinds.
+        raise ValueError(
+            f"the weights {source} are not a local path, and the hub did not give them: {error}"
+        ) from None
+
+
+def _resize_positions(positions: np.ndarray, side: int, from_timm: bool) -> np.ndarray:
+    """Bicubic interpolation, each as its own library does it: timm antialiases and transformers does not."""
+    old = math.isqrt(positions.shape[1] - 1)
+    grid = positions[0, 1:].reshape(old, old, -1)
+    if from_timm:
+        grid = np.asarray(jax.image.resize(grid, (side, side, grid.shape[2]), "cubic"))
+    else:
+        centres = (np.arange(side) + 0.5) * old / side - 0.5
+        taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+        t = np.abs(taps - centres[:, None])
+        keys = np.where(t < 1, (1.25 * t - 2.25) * t * t + 1, -0.75 * (t - 1) * (t - 2) ** 2)
+        matrix = (keys[..., None] * (taps.clip(0, old - 1)[..., None] == np.arange(old))).sum(1)
+        grid = np.einsum("ai,bj,ijd->abd", matrix, matrix, grid, optimize=True)
+    return np.concatenate([positions[:, :1], grid.reshape(1, side * side, -1)], 1, dtype=np.float32)

@@ -1,0 +1,115 @@
+"""One self-contained HTML page about some runs."""
+
+import base64
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jinja2
+import matplotlib
+from etils import epath
+from matplotlib.figure import Figure
+
+from continual_jax.learner import Learner
+from continual_jax.model import Model
+from continual_jax.report import figures
+from continual_jax.report.runs import Run, embed_test_samples, find_runs, group_runs
+from continual_jax.scalars import read_scalars
+from continual_jax.store import Store, write_text
+from continual_jax.sweep import FIGURES, format_figure, mean_and_deviation
+
+# A large grid shows its best few settings in detail.
+_MAX_DETAILED = 8
+
+#: A file name, a caption, and a figure unless the caption says why there is none.
+_Panel = tuple[str, str, Figure | None]
+
+
+def write_report(
+    folders: Iterable[epath.PathLike], output: epath.PathLike, learner_types: list[type[Learner]]
+) -> None:
+    """Writes the page, and the same figures as PNG files in the folder `OUTPUT_figures`."""
+    output = epath.Path(output)
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"the output must be an .html file, got {output}")
+    groups = group_runs(find_runs(folders))
+    image_folder = output.parent / f"{output.stem}_figures"
+    image_folder.mkdir(parents=True, exist_ok=True)
+
+    def render(prefix: str, panels: Iterator[_Panel]) -> list[dict[str, str]]:
+        rendered = []
+        for name, caption, figure in panels:
+            png = io.BytesIO()
+            if figure is not None:
+                figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+                (image_folder / f"{prefix}{name}.png").write_bytes(png.getvalue())
+            rendered.append({"caption": caption, "png": base64.b64encode(png.getvalue()).decode()})
+        return rendered
+
+    best = sorted(groups, key=lambda title: -(groups[title][0].results["accuracy"] or 0))[:_MAX_DETAILED]
+    detailed = [(title, runs[0]) for title, runs in groups.items() if title in best]
+    with matplotlib.rc_context({"text.parse_math": False}):  # A class may be named "$x$".
+        overview = render("", _overview(groups))
+        sections = [
+            {"title": title, "run": run, "panels": render(f"run{i}-", _details(run, learner_types))}
+            for i, (title, run) in enumerate(detailed, 1)
+        ]
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+    rows = [_row(title, runs) for title, runs in groups.items()]
+    write_text(
+        output, environment.get_template("page.html").render(rows=rows, overview=overview, sections=sections)
+    )
+
+
+def _row(title: str, runs: list[Run]) -> list[Any]:
+    columns = {key: [run.results[key] for run in runs] for key in FIGURES}
+    cells = [
+        "" if None in values else format_figure(key, *mean_and_deviation(values))
+        for key, values in columns.items()
+    ]
+    cells = [cell.split(" ±")[0] for cell in cells] if len(runs) == 1 else cells
+    return [title, len(runs), *cells, f"{runs[0].results['model_bytes'] / 1e6:.2f}"]
+
+
+def _overview(groups: figures.Groups) -> Iterator[_Panel]:
+    tested = {title: runs for title, runs in groups.items() if runs[0].results["accuracy"] is not None}
+    if tested:
+        yield "accuracy", "Accuracy as tasks arrive, one sample at a time.", figures.accuracy_curves(tested)
+    yield "costs", "Time for the whole run, and the size of the model.", figures.costs(groups)
+    runs = sorted(itertools.chain(*tested.values()), key=lambda run: run.results["method"])
+    for method, group in itertools.groupby(runs, lambda run: run.results["method"]):
+        members = list(group)
+        configs = [run.results["config"] for run in members]
+        varying = [
+            key for key in configs[0] if "seed" not in key and len({config[key] for config in configs}) > 1
+        ]
+        if len(varying) == 2:
+            yield (
+                f"grid-{method}",
+                f"Accuracy of {method} over the grid.",
+                figures.settings_grid(members, *varying),
+            )
+
+
+def _details(run: Run, learner_types: list[type[Learner]]) -> Iterator[_Panel]:
+    if run.results["accuracy"] is not None:
+        yield "matrix", "The accuracy matrix.", figures.accuracy_matrix(run)
+        if run.results["num_components"] > 1:
+            yield "routing", "Where each task's test samples were routed.", figures.routing(run)
+    events = read_scalars(run.folder)
+    if any("discrepancy" in event for event in events):
+        caption = "The discrepancy against λ (dashed), and growth against the true boundaries (dotted)."
+        yield "expansion", caption, figures.expansion(run, events)
+    try:
+        model = Model.load(Store(run.folder), learner_types)
+        if (samples := model.learner.generate(10)) is not None:
+            shape = model.backbone.shape if model.backbone.gives_pixels else None
+            yield "samples", "Samples from each component's VAE.", figures.generated(samples, shape)
+        yield (
+            "embedding",
+            "t-SNE of test samples' embeddings.",
+            figures.embedding(*embed_test_samples(run, model)),
+        )
+    except (ValueError, OSError) as error:
+        yield "embedding", f"No t-SNE: {error}", None

@@ -1,0 +1,27 @@
+"""Writes one self-contained HTML page about some runs, and its figures as PNG files beside it.
+
+continual-report --runs=runs/gkde,runs/slda --output=report.html
+"""
+
+from absl import flags
+
+from continual_jax.report import write_report
+from continual_launch.command import run_command
+from continual_launch.methods import METHODS
+
+FLAGS = flags.FLAGS
+flags.DEFINE_list("runs", None, "Workdirs, or folders of workdirs, comma-separated.", required=True)
+flags.DEFINE_string("output", "report.html", "The page to write.")
+
+
+def main() -> None:
+    write_report(FLAGS.runs, FLAGS.output, list(METHODS.values()))
+    print(f"Wrote {FLAGS.output}")
+
+
+def run() -> None:
+    run_command(main, __doc__)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,41 @@
+"""Runs several seeds, or a grid of settings, and prints mean ± standard deviation. It skips finished runs.
+
+continual-sweep --method=gkde --preset=paper --grid=bandwidth=0.1,0.5 --grid=embedding_dim=8,32
+"""
+
+from absl import flags
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from continual_jax.learner import Learner
+from continual_jax.settings import Config
+from continual_jax.sweep import format_figure, parse_grid, sweep
+from continual_launch.methods import METHODS
+from continual_launch.training import run_training, train
+
+FLAGS = flags.FLAGS
+flags.DEFINE_enum("method", "gkde", list(METHODS), "The method.")
+flags.DEFINE_string("seeds", "0,1,2", "The seeds of each point.")
+flags.DEFINE_multi_string("grid", [], "NAME=VALUE,VALUE for one axis. Repeat it for more.")
+
+
+def main(learner_type: type[Learner], config: Config) -> None:
+    seeds = FLAGS.seeds if FLAGS.seed is None else FLAGS.seed
+    grid, folder = parse_grid([f"seed={seeds}", *FLAGS.grid]), FLAGS.workdir or f"runs/{FLAGS.method}-sweep"
+    summary = sweep(config, grid, folder, lambda point, workdir: train(learner_type, point, workdir))
+    table = Table("", *(key.replace("_", " ") for key in next(iter(summary.values()))))
+    for title, figures in summary.items():
+        table.add_row(
+            Text(title or FLAGS.method), *(format_figure(key, *value) for key, value in figures.items())
+        )
+    Console(width=None if Console().is_terminal else 200).print(table)
+    print(f"Saved in {folder}")
+
+
+def run() -> None:
+    run_training(lambda: METHODS[FLAGS.method], __doc__, main)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,181 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import VARIANTS, blobs, classifier, contains_a_sample
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from continual_jax.arrays import digest
+from continual_jax.store import Store
+from gkde_jax import GKDEClassifier
+from oddl_jax import ODDLClassifier
+
+DATA = blobs(size=101)
+X, Y = DATA.x_train, DATA.y_train
+ALL = pytest.mark.parametrize("variant", VARIANTS)
+DEFAULTS = pytest.mark.parametrize("variant", ["gkde", "oddl"])
+
+
+@pytest.mark.parametrize("kind", [GKDEClassifier, ODDLClassifier])
+def test_scikit_learns_checks(kind):
+    results = check_estimator(kind(), on_fail=None, on_skip=None)
+    assert len(results) > 50
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+
+
+@DEFAULTS
+def test_data_frames_string_labels_and_pipelines(variant, tmp_path):
+    names = np.array(["007", "é", "=1+1", "b", "a", ""])
+    train, test = (pd.DataFrame(x, columns=list("abcdefghijkl")) for x in (X, DATA.x_test))
+    classifier(variant).fit(train, pd.Series(names[Y])).save(tmp_path)
+    model = type(classifier(variant)).load(tmp_path)
+    assert model.classes_.tolist() == sorted(names)
+    assert model.score(test, names[DATA.y_test]) > 0.97
+    np.testing.assert_array_equal(model.classes_[model.predict_proba(test).argmax(1)], model.predict(test))
+    with pytest.raises(ValueError, match="feature names"):
+        model.predict(test[test.columns[::-1]])
+    pipeline = make_pipeline(StandardScaler(), classifier(variant)).fit(jnp.asarray(X), Y * 10**15 - 7)
+    assert pipeline.score(DATA.x_test, DATA.y_test * 10**15 - 7) > 0.97
+
+
+@DEFAULTS
+def test_one_sample_at_a_time(variant):
+    model = classifier(variant).partial_fit(X[:1], Y[:1])
+    assert model.predict(X[:3]).tolist() == [Y[0]] * 3
+    for i in range(1, len(Y)):
+        model.partial_fit(X[i : i + 1], Y[i : i + 1])
+    assert model.score(DATA.x_test, DATA.y_test) > 0.97
+
+
+@pytest.mark.parametrize("variant", ["oddl", "oddl-paper"])
+def test_oddl_does_not_depend_on_the_cuts(variant):
+    cut = classifier(variant)
+    for rows in np.split(np.arange(len(Y)), [1, 3, 250, 499, 503]):
+        cut.partial_fit(X[rows], Y[rows]).predict(X[:1])
+    assert digest(cut.model_.parts()) == digest(classifier(variant).fit(X, Y).model_.parts())
+
+
+@ALL
+def test_a_prediction_ignores_the_rest_of_its_batch(variant):
+    model = classifier(variant).fit(X, Y)
+    crowded = model.predict_proba(np.r_[DATA.x_test[:1], 1e4 * X])[:1]
+    np.testing.assert_allclose(model.predict_proba(DATA.x_test[:1]), crowded, atol=1e-4)
+
+
+@DEFAULTS
+def test_new_batch_sizes_stop_compiling(variant, caplog):
+    model = classifier(variant).fit(X, Y)
+    for size in (1, 2, 4, 8, 16, 32, 64):
+        model.predict(X[:size])
+    with jax.log_compiles():
+        for size in range(1, 65):
+            model.predict(X[:size])
+        assert "Compiling" not in caplog.text
+        for size in range(1, 65):
+            model.partial_fit(X[:size], Y[:size])
+    assert caplog.text.count("Compiling") <= 10
+
+
+@ALL
+@pytest.mark.parametrize("first", [7, 530])
+def test_a_loaded_model_goes_on_exactly_as_before(variant, first, tmp_path):
+    y = np.where(np.arange(len(Y)) < first, Y % 3, Y)
+    kept = classifier(variant).partial_fit(X[:first], y[:first])
+    kept.save(tmp_path)
+    loaded = type(kept).load(tmp_path)
+    for model in (kept, loaded):
+        model.partial_fit(X[first:], y[first:])
+    assert digest(loaded.model_.parts()) == digest(kept.model_.parts())
+    np.testing.assert_array_equal(loaded.predict_proba(X), kept.predict_proba(X))
+
+
+@ALL
+def test_the_export_holds_no_sample_and_predicts_the_same(variant, tmp_path):
+    model = classifier(variant).fit(X[:600], Y[:600]).partial_fit(X[600:], Y[600:])
+    model.save(tmp_path / "whole")
+    model.export(tmp_path / "export")
+    features = model.model_.backbone(X)
+    for folder, raw in [("whole", variant != "gkde-paper"), ("export", False)]:
+        manifest, parts = Store(tmp_path / folder).load()
+        assert manifest["holds_raw_samples"] == contains_a_sample(parts, features) == raw
+    np.testing.assert_array_equal(
+        type(model).load(tmp_path / "export").predict_proba(X), model.predict_proba(X)
+    )
+
+
+@DEFAULTS
+def test_probabilities_are_calibrated_and_novelty_ranks_new_classes(variant):
+    data = blobs(classes=12, size=200, dimension=20, spread=0.6, test_size=150)
+    known, familiar = data.y_train < 9, data.y_test < 9
+    model = classifier(variant).fit(data.x_train[known], data.y_train[known])
+    accuracy = model.score(data.x_test[familiar], data.y_test[familiar])
+    assert accuracy < 0.9
+    assert model.predict_proba(data.x_test[familiar]).max(1).mean() == pytest.approx(accuracy, abs=0.08)
+    assert roc_auc_score(familiar, model.score_samples(data.x_test)) > 0.6
+    assert model.score_samples(100 * data.x_test).max() < model.score_samples(data.x_test).min()
+
+
+@ALL
+def test_bad_input_changes_nothing(variant):
+    model = classifier(variant).fit(X, Y)
+    before, last = digest(model.model_.parts()), np.arange(len(X))[:, None] == len(X) - 1
+    for x, y, message in [
+        (np.where(last, np.nan, X), Y + 9, "NaN or infinite values, first in sample 605"),
+        (np.where(last, np.inf, X), Y + 9, "NaN or infinite"),
+        (np.where(last, 1e300, np.float64(X)), Y + 9, "scale the inputs down"),
+        (X[:, :5], Y + 9, "5 features"),
+        (X.reshape(-1, 3, 4), Y + 9, "shape"),
+        (X, Y[1:], "606 samples but 605 labels"),
+        (X[:0], Y[:0], "0 sample"),
+        (X, None, "y is None"),
+        (X[:2], [1, None], "missing labels"),
+        (X[:2], [1, np.nan], "missing labels"),
+        (X[:2], ["a", np.nan], "missing labels"),
+        (X[:2], ["a", "b"], "labels are like"),
+        (X[:2], np.eye(2), "one-hot"),
+        (np.zeros((10_001, 12)), np.arange(10_001), "10,001 classes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.partial_fit(x, y)
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(X * np.nan, Y)
+    assert digest(model.model_.parts()) == before
+    assert model.classes_.tolist() == list(range(6))
+
+
+@ALL
+@pytest.mark.parametrize("scale", [1e6, 1e-6])
+def test_extreme_units_stay_finite(variant, scale):
+    model = classifier(variant).fit(scale * X, Y)
+    assert np.isfinite(model.predict_proba(scale * X)).all()
+    assert "paper" in variant or model.score(scale * DATA.x_test, DATA.y_test) > 0.97
+
+
+def test_too_many_features_are_refused():
+    with pytest.raises(ValueError, match="200,000 features are past the limit of 16,384"):
+        GKDEClassifier().fit(np.eye(2, 200_000), [0, 1])
+
+
+def test_a_function_as_the_backbone(tmp_path):
+    GKDEClassifier(backbone=jnp.tanh).fit(X, Y).save(tmp_path)
+    assert GKDEClassifier.load(tmp_path, jnp.tanh).score(DATA.x_test, DATA.y_test) > 0.95
+    with pytest.raises(ValueError, match="custom backbone"):
+        GKDEClassifier.load(tmp_path)
+    with pytest.raises(ValueError, match="not the one"):
+        GKDEClassifier.load(tmp_path, jnp.exp)
+
+
+@pytest.mark.parametrize("variant", ["gkde", "gkde-paper", "oddl-paper"])
+def test_a_module_as_the_backbone(variant, tmp_path):
+    module = nn.Dense(20)
+    variables = module.init(jax.random.key(5), X)
+    model = classifier(variant).set_params(backbone=(module, variables)).fit(X, Y)
+    model.save(tmp_path)
+    assert type(model).load(tmp_path, module).score(DATA.x_test, DATA.y_test) > 0.9
+    if variant == "gkde":
+        np.testing.assert_allclose(model.model_.backbone(X), module.apply(variables, X), atol=1e-5)

@@ -1,0 +1,186 @@
+"""The named networks, against features that timm and transformers gave for the real weights.
+
+`fixtures/reference_features.npz` lets that run without PyTorch. With the peers extra installed, the same
+comparison is also made live, and running this file as a script writes the fixture.
+"""
+
+import importlib.util
+import sqlite3
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from continual_jax.backbones import Backbone, choose_backbone
+from continual_jax.backbones.vision import RECIPES, crop_and_flip
+from continual_jax.backbones.weights import locate_weights
+from continual_jax.settings import Config
+from gkde_jax import GKDEClassifier, GKDEConfig
+from oddl_jax import ODDLClassifier
+
+REFERENCE = Path(__file__).parent / "fixtures/reference_features.npz"
+CASES = [("resnet18", 64), ("vit_tiny", 224), ("vit_tiny", 96), ("dinov2_small", 56), ("vit_b16", 64)]
+FULL_SIZE = [("resnet18", 224), ("dinov2_small", 224), ("vit_b16", 224)]
+
+
+def images(side, count=2, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+
+
+def backbone(name, x, **settings):
+    overrides = {f"backbone.{key}": value for key, value in (settings | {"name": name}).items()}
+    return Backbone.fit(Config.create(overrides=overrides), x)
+
+
+def pytorch_features(name, side):
+    import timm
+    import torch
+    import transformers
+
+    repository, pixels = RECIPES[name].repository, torch.tensor(images(side)).permute(0, 3, 1, 2) / 255
+    if repository.startswith("timm/"):
+        size = {"img_size": side} if "vit" in name else {}
+        model = timm.create_model(f"hf-hub:{repository}", pretrained=True, num_classes=0, **size).eval()
+        mean, std = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
+    else:
+        network = transformers.AutoModel.from_pretrained(repository).eval()
+        processor = transformers.AutoImageProcessor.from_pretrained(repository)
+        mean, std = processor.image_mean, processor.image_std
+
+        def model(x):
+            return network(
+                x, **{"interpolate_pos_encoding": True} if name == "vit_b16" else {}
+            ).last_hidden_state[:, 0]
+
+    with torch.no_grad():
+        return model((pixels - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]).numpy()
+
+
+def assert_close(name, side, expected):
+    with jax.default_matmul_precision("highest"):
+        got = backbone(name, images(side), image_size=side)(images(side))
+    assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("name", "side"), CASES)
+def test_features_match_the_recorded_reference(name, side):
+    assert_close(name, side, np.load(REFERENCE)[f"{name}-{side}"])
+
+
+@pytest.mark.skipif(importlib.util.find_spec("timm") is None, reason="needs the peers extra")
+@pytest.mark.parametrize(("name", "side"), CASES + FULL_SIZE)
+def test_features_match_pytorch(name, side):
+    assert_close(name, side, pytorch_features(name, side))
+
+
+@pytest.fixture
+def weights(tmp_path):
+    """A local copy of ResNet-18's weights, and a slightly different one."""
+    tensors = load_file(locate_weights(RECIPES["resnet18"].repository))
+    for name, factor in [("same", 1), ("other", 1.5)]:
+        (tmp_path / name).mkdir()
+        save_file(tensors | {"bn1.bias": tensors["bn1.bias"] * factor}, tmp_path / name / "model.safetensors")
+    return tmp_path
+
+
+def test_the_cache_is_keyed_on_content_weights_and_preprocessing(weights):
+    x, cache = images(32, 4), weights / "cache"
+
+    def stored_after(x, **settings):
+        fitted = backbone("resnet18", x, **{"image_size": 32} | settings)
+        expected, fitted.cache_dir = fitted(x), cache
+        np.testing.assert_allclose(fitted(x), expected, atol=1e-4)
+        return sum(
+            sqlite3.connect(p).execute("SELECT count(*) FROM features").fetchone()[0] for p in cache.iterdir()
+        )
+
+    assert stored_after(x) == 4
+    assert stored_after(x[::-1], weights=str(weights / "same")) == 4
+    x[0, 0, 0, 0] ^= 1
+    assert stored_after(x) == 5
+    assert stored_after(x, weights=str(weights / "other")) == 9
+    assert stored_after(x, image_size=40) == 13
+
+
+def test_a_model_refuses_other_weights(weights):
+    x = images(32, 4)
+    model = GKDEClassifier(backbone="resnet18", config={"backbone.image_size": 32}).fit(x, [0, 0, 1, 1])
+    model.save(weights / "model")
+    np.testing.assert_array_equal(
+        GKDEClassifier.load(weights / "model", weights / "same").predict_proba(x), model.predict_proba(x)
+    )
+    with pytest.raises(ValueError, match="not the ones"):
+        GKDEClassifier.load(weights / "model", weights / "other")
+    with pytest.raises(ValueError, match="do not fit"):
+        backbone("vit_tiny", x, weights=str(weights / "same"))
+
+
+def test_bfloat16_stays_close():
+    full, half = (
+        backbone("resnet18", images(32), image_size=32, precision=p)(images(32))
+        for p in ("float32", "bfloat16")
+    )
+    assert 0 < np.linalg.norm(full - half) < 0.1 * np.linalg.norm(full)
+
+
+def test_the_default_follows_the_data():
+    shapes = [(300,), (28, 28, 1), (64, 64, 3), (200, 300, 3)]
+    assert [choose_backbone(s, GKDEConfig()) for s in shapes] == [
+        "identity",
+        "patches",
+        "patches",
+        "dinov2_small",
+    ]
+    assert choose_backbone((32, 32, 3), GKDEConfig.create("paper-cifar100")) == "resnet18"
+
+
+def test_augmentation_shifts_and_mirrors():
+    ramp = np.broadcast_to(np.arange(16.0)[:, None], (200, 16, 16, 1))
+    middles = {
+        tuple(row) for row in np.asarray(crop_and_flip(jax.random.key(0), ramp))[:, 8, 7:9, 0].tolist()
+    }
+    assert middles == {pair for left in range(5, 10) for pair in [(left, left + 1), (left + 1, left)]}
+
+
+def colours(count):
+    """Noisy images whose class is their brightest channel, or none."""
+    y = np.arange(count) % 4
+    return images(16, count) // 2 + np.uint8(120 * np.eye(4)[y, None, None, :3]), y
+
+
+def test_gkde_fine_tunes_and_stacks_a_resnet_for_each_task(tmp_path):
+    x, y = colours(128)
+    settings = {"batch_size": 16, "epochs": 6, "num_anchors": 8}
+    model = (
+        GKDEClassifier("paper", "slim_resnet18", settings)
+        .fit(x[y < 2], y[y < 2])
+        .partial_fit(x[y > 1], y[y > 1])
+    )
+    scores = next(model.model_.scores(x))
+    assert np.mean(np.where(y < 2, scores.predict(0), scores.predict(1)) == y) > 0.9
+    first, second = (jax.tree.leaves(task.variables["batch_stats"])[0] for task in model.model_.learner.tasks)
+    assert not np.allclose(first, second)
+    model.save(tmp_path)
+    np.testing.assert_array_equal(GKDEClassifier.load(tmp_path).predict_proba(x), model.predict_proba(x))
+
+
+def test_oddl_learns_colour_images_with_a_resnet_and_a_convolutional_vae():
+    x, y = colours(128)
+    settings = {
+        "memory_size": 64,
+        "round_size": 32,
+        "evict": 32,
+        "batch_size": 16,
+        "generated": 16,
+        "steps": 15,
+    }
+    model = ODDLClassifier("paper", config=settings).fit(x, y)
+    assert model.model_.backbone.config.name == "slim_resnet18"
+    assert model.score(x, y) > 0.9
+    assert model.model_.learner.generate(2).shape[1:] == (2, 16 * 16 * 3)
+
+
+if __name__ == "__main__":
+    np.savez(REFERENCE, **{f"{name}-{side}": pytorch_features(name, side) for name, side in CASES})

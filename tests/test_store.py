@@ -1,0 +1,146 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import VARIANTS, blobs, classifier, configure
+
+from continual_jax import store
+from continual_jax.experiment import run
+from gkde_jax import GKDEClassifier
+from oddl_jax import ODDLClassifier
+
+DATA = blobs()
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def task(model, number):
+    rows = DATA.y_train // 2 == number
+    return model.partial_fit(DATA.x_train[rows], DATA.y_train[rows])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    task(task(GKDEClassifier(), 0), 1).save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_format_1_opens_predicts_the_same_and_goes_on_learning(variant):
+    """These models stand for what users have saved. Never regenerate them."""
+    expected = np.load(FIXTURES / "format-1/expected.npz")
+    model = type(classifier(variant)).load(FIXTURES / "format-1" / variant)
+    np.testing.assert_allclose(model.predict_proba(expected["x"]), expected[variant], atol=1e-3)
+    assert "new" in model.partial_fit(expected["x"] + 9, ["new"] * len(expected["x"])).predict(
+        expected["x"] + 9
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_frozen_parts_are_written_once(variant, tmp_path):
+    def frozen():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("parts/*-0.*/**/*")}
+
+    data = blobs(size=300)
+    x, y = (
+        data.x_train[np.argsort(data.y_train // 2, kind="stable")],
+        np.sort(data.y_train // 2, kind="stable"),
+    )
+    model = classifier(variant).partial_fit(x[:1200], y[:1200])
+    model.save(tmp_path)
+    before = frozen()
+    type(model).load(tmp_path).partial_fit(x[1200:], y[1200:]).save(tmp_path)
+    assert before
+    assert frozen() == before
+    assert {path.name for path in tmp_path.glob("parts/*")} == set(
+        store.Store(tmp_path).manifest()["parts"].values()
+    )
+
+
+@pytest.mark.parametrize("failing", ["part", "manifest"])
+def test_a_full_disk_leaves_the_old_model(saved, monkeypatch, failing):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    model = task(GKDEClassifier.load(saved), 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(*((store.ocp, "save") if failing == "part" else (store.os, "fsync")), full)
+        with pytest.raises(OSError, match="No space"):
+            model.save(saved)
+    assert len(GKDEClassifier.load(saved).classes_) == 4
+    model.save(saved)
+    assert len(GKDEClassifier.load(saved).classes_) == 6
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "swapped", "unlisted"])
+def test_damage_is_named(saved, damage):
+    first, second = sorted(saved.glob("parts/task-*"))
+    if damage == "truncated":
+        largest = max((p for p in second.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
+        largest.write_bytes(largest.read_bytes()[:100])
+    elif damage == "unlisted":
+        manifest = json.loads((saved / "manifest.json").read_text())
+        del manifest["parts"]["task-1"]
+        (saved / "manifest.json").write_text(json.dumps(manifest))
+    else:
+        shutil.rmtree(second)
+    if damage == "swapped":
+        shutil.copytree(first, second)
+    with pytest.raises(ValueError, match="manifest.json is damaged" if damage == "unlisted" else "task-1"):
+        GKDEClassifier.load(saved)
+
+
+def test_a_newer_format_and_another_method_are_refused(saved):
+    with pytest.raises(ValueError, match="another method, gkde"):
+        ODDLClassifier.load(saved)
+    manifest = saved / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="format version 99"):
+        GKDEClassifier.load(saved)
+
+
+def test_other_peoples_files_are_left_alone(saved):
+    theirs = [saved / "notes.txt", saved / "parts/notes.txt"]
+    for path in theirs:
+        path.write_text("mine")
+    model = task(GKDEClassifier.load(saved), 2)
+    model.save(saved)
+    (saved / "manifest.json").write_text("mine")
+    with pytest.raises(ValueError, match="not a continual-jax manifest"):
+        model.save(saved)
+    assert {path.read_text() for path in [*theirs, saved / "manifest.json"]} == {"mine"}
+
+
+def test_a_moved_model_loads_on_four_devices_but_cannot_be_saved_while_locked(saved):
+    moved = saved.rename(saved.with_name("moved"))
+    script = f"""
+import jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 4)
+from gkde_jax import GKDEClassifier
+model = GKDEClassifier.load({str(moved)!r})
+print(model.predict(3 * np.eye(12)).tolist())
+model.save({str(moved)!r})
+"""
+    with store.Store(moved).locked():
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert json.loads(done.stdout) == GKDEClassifier.load(moved).predict(3 * np.eye(12)).tolist()
+    assert "in use by another process" in done.stderr
+
+
+def test_a_workdir_of_another_run_is_refused(tmp_path):
+    first = run(*configure("gkde"), DATA, tmp_path)
+    assert run(*configure("gkde"), DATA, tmp_path) == first
+    with pytest.raises(ValueError, match="seed is 0 there, not 1"):
+        run(*configure("gkde", seed=1), DATA, tmp_path)
+    with pytest.raises(ValueError, match="different data"):
+        run(*configure("gkde"), blobs(seed=1), tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["gkde-paper", "oddl-paper"])
+def test_diverged_training_writes_no_model(variant, tmp_path):
+    with pytest.raises(ValueError, match="diverged"):
+        run(*configure(variant, learning_rate=1e37), DATA, tmp_path, checkpoint_seconds=0)
+    assert not store.Store(tmp_path).exists()
