@@ -31,9 +31,8 @@ def main() -> None:
                 np.int32(confidence * 15).clip(0, 14),
                 confidence - (model.predict(data.x_test) == data.y_test),
             )
-            print(
-                f"{name} {type(model).__name__}: ECE {np.abs(gaps).sum() / len(confidence):.1%}, AUROC {auroc:.3f}"
-            )
+            error = np.abs(gaps).sum() / len(confidence)
+            print(f"{name} {type(model).__name__}: ECE {error:.1%}, AUROC {auroc:.3f}")
 
 
 if __name__ == "__main__":

@@ -45,9 +45,7 @@ def main() -> None:
     labels = np.arange(len(centres)).repeat(20)
     accuracy = model.score(centres[labels] + rng.standard_normal((len(labels), DIMENSION)), labels)
     print(f"Against float64: scatter off by {error:.1e} of its largest entry, class means by {drift:.1e}")
-    print(
-        f"{final.learner.num_components} components, accuracy {accuracy:.2%}, {time.monotonic() - started:.0f} s"
-    )
+    print(f"{pool.num_owners} components, accuracy {accuracy:.2%}, {time.monotonic() - started:.0f} s")
 
 
 if __name__ == "__main__":

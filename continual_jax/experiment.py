@@ -37,6 +37,8 @@ class Position:
     """How far a run has come. It is saved in the manifest, in the same step as the model."""
 
     data: str
+    #: Whether the run began with a saved model.
+    continued: bool
     stage: int = 0
     offset: int = 0
     events: int = 0
@@ -76,14 +78,15 @@ def run(
     """
     started = time.monotonic()
     source = None if start_from is None else Store(start_from)
-    shape = tuple(source.manifest()["input_shape"]) if source else None
+    side = config.stream.image_side
+    shape = tuple(source.manifest()["input_shape"]) if source else (side, side) if side else None
     data = (
         load_dataset(dataset, config.seed, config.stream.holdout, shape)
         if isinstance(dataset, str)
         else dataset
     )
     stream = make_stream(data, config.stream, config.seed)
-    position = Position(data.fingerprint())
+    position = Position(data.fingerprint(), source is not None)
     if workdir is None:
         identity = json.dumps([position.data, config.flat(), source and source.manifest()["parts"]])
         workdir = f"runs/{learner_type.name}-{digest(identity)[:8]}"
@@ -140,12 +143,15 @@ def _open(
     if store.exists():
         manifest = store.manifest()
         same_data = manifest.get("run", {}).get("data") == fresh.data
-        if same_data or source is None or source.folder != store.folder:
+        in_place = source is not None and source.folder == store.folder
+        if same_data or not in_place:
             _refuse_other_settings(store, learner_type, config.flat())
             if not same_data:
                 raise ValueError(
                     f"{store.folder} holds a model of different data: change the workdir, or give --model"
                 )
+            if manifest["run"]["continued"] != fresh.continued and not in_place:
+                raise ValueError(f"{store.folder} holds a run that differs in whether it was given --model")
             return Model.load(store, [learner_type]), Position(**manifest["run"])
     elif (store.folder / RESULTS).exists():
         raise ValueError(f"{store.folder} has a {RESULTS} that belongs to no model: use another workdir")

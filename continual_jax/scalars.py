@@ -7,6 +7,7 @@ from etils import epath
 from tensorboardX import SummaryWriter
 
 from continual_jax.learner import Event
+from continual_jax.store import write_text
 
 SCALARS = "scalars.jsonl"
 
@@ -16,8 +17,10 @@ class ScalarLog:
 
     def __init__(self, folder: epath.Path, count: int) -> None:
         self.path, self.count = folder / SCALARS, count
-        kept = self.path.read_text().splitlines(keepends=True)[:count] if self.path.exists() else []
-        self.path.write_text("".join(kept))
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        if lines and not lines[0].startswith('{"samples": '):
+            raise ValueError(f"{self.path} is not a run's log: use another workdir")
+        write_text(self.path, "".join(lines[:count]))
         self._board = SummaryWriter(str(folder / "tensorboard"))
 
     def write(self, events: list[Event]) -> None:

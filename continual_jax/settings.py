@@ -51,6 +51,9 @@ class StreamConfig:
     imbalance: float = setting(10.0, "imbalanced: the largest class's size over the smallest's.", least=1)
     validation: float = setting(0.0, "Evaluates on this share of the training data.", least=0, most=0.9)
     holdout: float = setting(0.2, "The test share of an image folder that has no splits.", least=0, most=0.9)
+    image_side: int | None = setting(
+        None, "Reads image files at this side; none suits them.", least=4, most=1024
+    )
     evaluations: int = setting(20, "The most rows of the accuracy matrix that are measured.", least=1)
 
 

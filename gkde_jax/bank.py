@@ -16,29 +16,31 @@ from continual_jax.stacks import map_stack, stack_trees
 from gkde_jax.density import kde_log_density
 from gkde_jax.task import Encoder, TaskModel
 
+# Fine-tuned networks are stacked this many at a time, so that the bank is never in memory twice.
+_NETWORKS_A_STACK = 4
 
-class ModelBank(NamedTuple):
+
+class TaskStack(NamedTuple):
     """Task models along a leading axis. Unused class slots and spare task slots have a prior of 0."""
 
     variables: PyTree
     anchors: Array  # [T,C,n,d]
     priors: Array  # [T,C]
-    classes: Array  # [size,C], -1 where unused
     size: int
 
 
-def stack_tasks(tasks: Sequence[TaskModel]) -> ModelBank:
-    """Stacks tasks, which may differ in class count. Spare slots spare most new tasks a compilation."""
-    classes = class_table([task.classes for task in tasks])
-    width = classes.shape[1]
-    padded = [(task.variables, pad_rows(task.anchors, width), pad_rows(task.priors, width)) for task in tasks]
-    variables, anchors, priors = stack_trees(padded, bucket(len(tasks), 8))
-    return ModelBank(variables, anchors, priors, classes, len(tasks))
+def stack_tasks(tasks: Sequence[TaskModel], slots: int, classes: int) -> TaskStack:
+    """Stacks tasks, which may differ in class count, with room for `slots` tasks of `classes` classes."""
+    padded = [
+        (task.variables, pad_rows(task.anchors, classes), pad_rows(task.priors, classes)) for task in tasks
+    ]
+    variables, anchors, priors = stack_trees(padded, slots)
+    return TaskStack(variables, anchors, priors, len(tasks))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def bank_log_density(
-    encoder: Encoder, chunk: int, bank: ModelBank, x: jax.Array, bandwidth: float
+    encoder: Encoder, chunk: int, bank: TaskStack, x: jax.Array, bandwidth: float
 ) -> jax.Array:
     """`[B,T,C]` class log-densities, vmapped over `chunk` tasks at a time."""
     chex.assert_equal_shape_prefix([bank.anchors, bank.priors], 2)
@@ -51,12 +53,33 @@ def bank_log_density(
     return map_stack(one_task, (bank.variables, bank.anchors, bank.priors), bank.size, chunk).swapaxes(0, 1)
 
 
-def bank_scores(encoder: Encoder, bank: ModelBank, x: np.ndarray, bandwidth: float) -> Scores:
-    """The task with the highest class density answers (Eq. 6), with its highest prior × density (Eq. 8)."""
-    # Fine-tuned networks go one at a time, so that their activations do not pile up.
-    chunk, batch_size = (4, 512) if encoder.trunk is None else (1, 128)
-    arrays = bank._replace(classes=np.zeros(()))
-    log_k = map_rows(lambda batch: bank_log_density(encoder, chunk, arrays, batch, bandwidth), x, batch_size)
-    log_k, priors = log_k[:, : bank.size], np.asarray(bank.priors)[: bank.size]
-    log_priors = np.log(priors, out=np.full_like(priors, -np.inf), where=priors > 0)
-    return Scores.from_components(log_k.max(2), log_k + log_priors, np.asarray(bank.classes))
+class ModelBank:
+    """The frozen tasks, ready to predict."""
+
+    def __init__(self, encoder: Encoder, tasks: Sequence[TaskModel], bandwidth: float) -> None:
+        self.encoder, self.tasks, self.bandwidth = encoder, tasks, bandwidth
+        self.classes = class_table([task.classes for task in tasks])
+        self.log_priors = np.stack(
+            [pad_rows(np.log(task.priors), self.classes.shape[1], -np.inf) for task in tasks]
+        )
+
+    @functools.cached_property
+    def _whole(self) -> TaskStack:
+        # Spare slots save most new tasks a compilation.
+        return stack_tasks(self.tasks, bucket(len(self.tasks), 8), self.classes.shape[1])
+
+    def _log_density(self, stack: TaskStack, x: np.ndarray, chunk: int, batch_size: int) -> np.ndarray:
+        score = functools.partial(bank_log_density, self.encoder, chunk, stack, bandwidth=self.bandwidth)
+        return map_rows(score, x, batch_size)[:, : stack.size]
+
+    def scores(self, x: np.ndarray) -> Scores:
+        """The task with the highest class density answers (Eq. 6), with its best prior × density (Eq. 8)."""
+        if self.encoder.trunk is None:
+            log_k = self._log_density(self._whole, x, chunk=4, batch_size=512)
+        else:
+            size, width = _NETWORKS_A_STACK, self.classes.shape[1]
+            stacks = (
+                stack_tasks(self.tasks[i : i + size], size, width) for i in range(0, len(self.tasks), size)
+            )
+            log_k = np.concatenate([self._log_density(s, x, chunk=1, batch_size=64) for s in stacks], axis=1)
+        return Scores.from_components(log_k.max(2), log_k + self.log_priors, self.classes)

@@ -10,7 +10,7 @@ from continual_jax.backbones import Backbone
 from continual_jax.learner import Event, Learner, Parts
 from continual_jax.networks import forward
 from continual_jax.scores import Scores
-from gkde_jax.bank import ModelBank, bank_scores, stack_tasks
+from gkde_jax.bank import ModelBank
 from gkde_jax.config import GKDEConfig
 from gkde_jax.pool import AnchorPool
 from gkde_jax.task import Encoder, TaskModel, train_task
@@ -64,8 +64,8 @@ class GKDE(Learner):
     def scores(self, x: np.ndarray) -> Scores:
         if self.pool is not None:
             return self.pool.scores(x)
-        self._bank = self._bank or stack_tasks(self.tasks)
-        return bank_scores(self.encoder, self._bank, x, self.config.bandwidth)
+        self._bank = self._bank or ModelBank(self.encoder, self.tasks, self.config.bandwidth)
+        return self._bank.scores(x)
 
     def embed(self, x: np.ndarray) -> np.ndarray:
         if self.pool is not None:

@@ -156,7 +156,7 @@ class AnchorPool:
         anchors = [self.groups[group] for group in groups]
         owners, labels = np.array(groups, np.int32).T
         index = np.repeat(np.arange(len(groups), dtype=np.int32), [len(a.counts) for a in anchors])
-        size = min(bucket(len(index), 128), -(-len(index) // 512) * 512)
+        size = min(bucket(len(index), 512), -(-len(index) // 512) * 512)
         table = AnchorTable(
             points=pad_rows(np.concatenate([a.points for a in anchors]), size),
             counts=pad_rows(np.concatenate([a.counts for a in anchors]), size),

@@ -69,13 +69,13 @@ def choose(
     rows = np.searchsorted(shares.cumsum(), (np.arange(_PROBES) + 0.5) / _PROBES * shares.sum())
     noises, noise = _draw_noise(residuals, groups[held][rows], rng)
     signs = rng.choice(np.array([-1, 1], np.float32), (_PROBES, 1))
-    padded = [pad_rows(a, bucket(len(a), 128)) for a in (points[held], noises)]
+    padded = [pad_rows(a, bucket(len(a), 384)) for a in (points[held], noises)]
     probes = _Probes(padded[0], padded[1], rows, noise, signs)
     offsets = (points[held] - means[groups[held]]) * np.sqrt(counts[held, None])
     removed = np.concatenate([offsets, noises])
-    covariance = _without(scatter, pad_rows(removed, bucket(len(removed), 256)))
+    covariance = _without(scatter, pad_rows(removed, bucket(len(removed), 768)))
 
-    size = bucket(len(kept), 128)
+    size = bucket(len(kept), 384)
     points, counts, groups, kept_labels = (pad_rows(a[kept], size) for a in (points, counts, groups, labels))
     subset = AnchorTable(points, counts, groups, means, kept_labels)
     rarity = class_rarity(subset, num_classes)

@@ -60,7 +60,13 @@ class ODDLConfig(Config):
         },
         "cifar10": {"stream.num_tasks": 5, "memory_size": 1000, "threshold": 0.35, "latent": 200},
         "cifar100": {"stream.num_tasks": 20, "memory_size": 5000, "threshold": 2.0, "latent": 200},
-        "mini-imagenet": {"stream.num_tasks": 20, "memory_size": 10_000, "threshold": 1.2, "latent": 200},
+        "mini-imagenet": {
+            "stream.num_tasks": 20,
+            "stream.image_side": 84,
+            "memory_size": 10_000,
+            "threshold": 1.2,
+            "latent": 200,
+        },
     }
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """The expansion loop: plain Python around jitted steps."""
 
 import copy
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -75,10 +76,10 @@ class ODDL(Learner):
         if not expand:
             discrepancies, diversity = jax.device_get(mixture.assess(self.memory, assess_key))
             event["discrepancy"] = float(discrepancies.min())
-            expand = (
-                bool(should_expand(discrepancies, config.threshold))
-                and mixture.num_components < config.max_components
-            )
+            expand = bool(should_expand(discrepancies, config.threshold))
+        if expand and mixture.num_frozen and mixture.num_components >= config.max_components:
+            expand = False
+            warnings.warn("ODDL is at max_components: the last one learns all that is new", stacklevel=2)
         if expand:
             mixture.expand(self.memory)
             leaving = np.ones(config.memory_size, bool)

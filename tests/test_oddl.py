@@ -142,6 +142,7 @@ def test_brief_and_late_classes_are_kept():
 
 def test_at_the_component_limit_learning_goes_on():
     data = blobs(classes=8, size=100)
-    model = trained("oddl", data, [[0, 1], [2, 3], [4, 5], [6, 7]], max_components=2)
+    with pytest.warns(UserWarning, match="max_components"):
+        model = trained("oddl", data, [[0, 1], [2, 3], [4, 5], [6, 7]], max_components=2)
     assert model.learner.num_components == 2
     assert accuracy(model, data) > 0.97

@@ -22,7 +22,7 @@ def load_dataset(name: str, seed: int = 0, holdout: float = 0.2, shape: Shape | 
       name: a name or a path. A path that exists wins over a TFDS name.
       seed: seeds the hold-out of a folder that has no splits.
       holdout: the share that such a folder holds out.
-      shape: the height, width and channels that image files are brought to. The default suits the files.
+      shape: the height, width and maybe channels that image files are brought to, if not their own.
     """
     path = epath.Path(name).expanduser()
     if name == "digits":

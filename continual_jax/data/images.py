@@ -40,7 +40,10 @@ class Images:
 
     @classmethod
     def scan(cls, read: Callable[[int], tuple[str, bytes]], count: int, shape: Shape | None) -> "Images":
-        """Reads every header, so that most bad files are named before any training."""
+        """Reads every header, so that most bad files are named before any training.
+
+        `shape` is what to decode to. It may be just a height and a width, and the default suits the files.
+        """
 
         def inspect(row: int) -> tuple[bytes, tuple[int, int], bool]:
             name, data = read(row)
@@ -53,11 +56,10 @@ class Images:
 
         hashes, sizes, greys = zip(*_in_parallel(inspect, range(count), 256), strict=True)
         if shape is None:
-            side = np.median(np.max(sizes, axis=1))
-            size = (
-                collections.Counter(sizes).most_common(1)[0][0] if side <= SMALL_SIDE else (PHOTO_SIDE,) * 2
-            )
-            shape = (*size, 1 if all(greys) else 3)
+            small = np.median(np.max(sizes, axis=1)) <= SMALL_SIDE
+            shape = collections.Counter(sizes).most_common(1)[0][0] if small else (PHOTO_SIDE,) * 2
+        if len(shape) == 2:
+            shape = (*shape, 1 if all(greys) else 3)
         if len(shape) != 3 or shape[2] not in (1, 3):
             raise ValueError(f"the model takes samples of shape {shape}, not image files")
         return cls(
