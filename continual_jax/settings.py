@@ -46,6 +46,7 @@ class StreamConfig:
     class_order: str = setting("", "Every class, comma-separated, in order of arrival; empty is sorted.")
     order_seed: int | None = setting(None, "Shuffles the class order.", least=0)
     samples_per_task: int | None = setting(None, "Keeps at most this many training samples a task.", least=1)
+    tests_per_task: int | None = setting(None, "Keeps at most this many test samples a task.", least=1)
     blur: float = setting(0.1, "blurry: the share of samples moved to a random task.", least=0, most=1)
     cycles: int = setting(2, "recurring: how often each task comes, with fresh samples.", least=1)
     imbalance: float = setting(10.0, "imbalanced: the largest class's size over the smallest's.", least=1)

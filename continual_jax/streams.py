@@ -91,8 +91,17 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
         if len(visit[cycle])
     ]
     test_tasks = _task_of(data.y_test, classes)
-    tests = [np.flatnonzero(test_tasks == t) for t in range(num_tasks)]
-    return Stream(stages, classes, [Samples(data.x_test, rows, data.y_test[rows]) for rows in tests])
+    tests = [_test_samples(data, np.flatnonzero(test_tasks == t), config) for t in range(num_tasks)]
+    return Stream(stages, classes, tests)
+
+
+def _test_samples(
+    data: Dataset, rows: np.ndarray, config: StreamConfig, columns: np.ndarray | None = None
+) -> Samples:
+    # Evenly spaced, because test splits are often sorted by class.
+    count = min(len(rows), config.tests_per_task or len(rows))
+    rows = rows[np.linspace(0, len(rows), count, endpoint=False).astype(int)]
+    return Samples(data.x_test, rows, data.y_test[rows], columns)
 
 
 def _class_order(labels: np.ndarray, config: StreamConfig) -> np.ndarray:
@@ -137,5 +146,5 @@ def _permuted(data: Dataset, classes: np.ndarray, config: StreamConfig, rng: np.
         columns = rng.permutation(int(np.prod(data.x_train.shape[1:])))
         rows = rng.permutation(len(data.y_train))[: config.samples_per_task]
         stages.append(Stage(task, Samples(data.x_train, rows, data.y_train[rows], columns)))
-        tests.append(Samples(data.x_test, np.arange(len(data.y_test)), data.y_test, columns))
+        tests.append(_test_samples(data, np.arange(len(data.y_test)), config, columns))
     return Stream(stages, [classes] * len(stages), tests)

@@ -74,9 +74,8 @@ class AnchorPool:
         arrivals = {group: np.concatenate(self.waiting.pop(group)) for group in ready}
         self._rehome_lone_samples(arrivals)
         for group, x in arrivals.items():
-            if group not in self.groups:
-                self.groups[group] = Anchors(x[:0], np.zeros(0, np.float32))
-                self.residuals[group] = Residuals(np.zeros_like(x[:1]), np.zeros(1, np.int32))
+            self.groups.setdefault(group, Anchors(x[:0], np.zeros(0, np.float32)))
+            self.residuals.setdefault(group, Residuals(np.zeros_like(x[:1]), np.zeros(1, np.int32)))
         self._keep_within_budget(arrivals)
 
         rows = []
@@ -91,7 +90,7 @@ class AnchorPool:
         """A sample alone in a new group would be its own anchor, so it joins its class elsewhere."""
         for lone in [group for group in arrivals if group not in self.groups]:
             homes = (group for group in [*self.groups, *arrivals] if group[1] == lone[1] and group != lone)
-            if len(arrivals[lone]) == 1 and (home := next(homes, None)):
+            if len(arrivals[lone]) == 1 and (home := min(homes, default=None)):
                 x = arrivals.pop(lone)
                 arrivals[home] = np.concatenate([arrivals.get(home, x[:0]), x])
 
@@ -120,11 +119,8 @@ class AnchorPool:
     def copy(self) -> "AnchorPool":
         """A pool that changes independently of this one. No array is changed in place, so they are shared."""
         twin = copy.copy(self)
-        twin.groups, twin.residuals, twin._owner_parts = (
-            dict(self.groups),
-            dict(self.residuals),
-            dict(self._owner_parts),
-        )
+        twin.groups, twin.residuals = dict(self.groups), dict(self.residuals)
+        twin._owner_parts = dict(self._owner_parts)
         twin.waiting = {group: list(blocks) for group, blocks in self.waiting.items()}
         return twin
 

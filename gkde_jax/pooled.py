@@ -52,6 +52,12 @@ class PooledKDE(NamedTuple):
     temperature: float
 
 
+def _capped_mean(values: jax.Array, where: Array) -> jax.Array:
+    """A mean that one wild sample cannot dominate. It is 0 if there are no values."""
+    cap = 100 * jnp.nanquantile(jnp.where(where, values, jnp.nan), 0.3)
+    return jnp.nan_to_num(jnp.mean(jnp.where(cap > 0, jnp.minimum(values, cap), values), where=where))
+
+
 @jax.jit
 def fit_metric(
     covariance: Array, scale: Array, shrinkage: float, table: AnchorTable
@@ -67,14 +73,15 @@ def fit_metric(
     covariance = covariance * scale[:, None] * scale
     variance = jnp.trace(covariance) / jnp.maximum((scale > 0).sum(), 1)
     covariance = jnp.where(variance > 0, covariance / variance, 0)
-    shrunk = (1 - shrinkage) * covariance + shrinkage * jnp.eye(len(scale))
+    shrunk = (1 - shrinkage) * covariance + shrinkage * jnp.eye(len(scale), dtype=covariance.dtype)
     factor = jax.lax.linalg.cholesky(shrunk, symmetrize_input=False)
     real = table.counts > 0
     metric = Metric(jnp.mean(table.points, 0, where=real[:, None]), scale, factor)
     anchors = jnp.where(real[:, None], metric.whiten(table.points), 0)
 
-    within = jnp.mean(((anchors - metric.whiten(table.means)[table.groups]) ** 2).sum(1), where=real)
-    spread = jnp.maximum(within, 1e-4 * jnp.mean((anchors**2).sum(1), where=real))
+    several = real & (jnp.zeros(len(table.means), int).at[table.groups].add(real)[table.groups] > 1)
+    within = _capped_mean(((anchors - metric.whiten(table.means)[table.groups]) ** 2).sum(1), several)
+    spread = jnp.maximum(within, 1e-4 * _capped_mean((anchors**2).sum(1), real))
     unit = jnp.where(spread > 0, jax.lax.rsqrt(spread), 1)
     return metric._replace(scale=scale * unit), anchors * unit
 

@@ -35,10 +35,9 @@ def _outputs(network: Component, weights: Weights, x: Array) -> tuple[jax.Array,
     return jnp.where(weights.seen, logits, -jnp.inf), jnp.asarray(elbo)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def train_round(
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def train_step(
     network: Component,
-    steps: int,
     batch_size: int,
     state: TrainState,
     seen: jax.Array,
@@ -46,21 +45,17 @@ def train_round(
     key: jax.Array,
     learning_rate: float,
 ) -> tuple[TrainState, jax.Array, jax.Array]:
-    """Trains the evaluator on the memory (Eq. 12, 13). Returns its state, its classes and the last loss."""
+    """One step of the evaluator on the memory (Eq. 12, 13). Returns its state, its classes and the loss."""
     seen = seen.at[memory.y].max(memory.used)
     batch_key, noise_key = jax.random.split(key)
+    x, y = sample(memory, jax.random.fold_in(batch_key, state.step), batch_size)
 
-    def step(state: TrainState, _: None) -> tuple[TrainState, jax.Array]:
-        x, y = sample(memory, jax.random.fold_in(batch_key, state.step), batch_size)
+    def loss(outputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits, elbo = outputs
+        return (cross_entropy(logits, y, seen) - elbo).mean()
 
-        def loss(outputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-            logits, elbo = outputs
-            return (cross_entropy(logits, y, seen) - elbo).mean()
-
-        return adam_step(network, state, noise_key, x, loss, learning_rate)
-
-    state, losses = jax.lax.scan(step, state, length=steps)
-    return state, seen, losses[-1]
+    state, value = adam_step(network, state, noise_key, x, loss, learning_rate)
+    return state, seen, value
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -105,6 +100,11 @@ def _route(
     return logits.swapaxes(0, 1), elbos.T
 
 
+@jax.jit
+def _copy(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.copy, tree)
+
+
 class NeuralMixture(Mixture):
     """The evaluator counts as a component once it has trained."""
 
@@ -144,17 +144,13 @@ class NeuralMixture(Mixture):
             self.network = self.network.clone(num_classes=width)
             self.state, (_, self.seen) = widen((self.state, Weights(None, self.seen)), width)
             self._stacks.clear()
-        config = self.config
-        state, seen, loss = train_round(
-            self.network,
-            config.steps,
-            config.batch_size,
-            self.state,
-            self.seen,
-            memory,
-            self._key,
-            config.learning_rate,
-        )
+        # The round works on a copy, so that a diverged one is dropped. It is a Python loop because on a CPU
+        # the gradient of a convolution is tens of times slower inside `scan`.
+        config, key, state, seen = self.config, self._key, _copy(self.state), self.seen
+        for _ in range(config.steps):
+            state, seen, loss = train_step(
+                self.network, config.batch_size, state, seen, memory, key, config.learning_rate
+            )
         check_finite(loss)
         self.state, self.seen = state, seen
         self._stacks.pop(True, None)

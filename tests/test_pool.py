@@ -113,6 +113,14 @@ def test_names_units_and_origins_do_not_change_the_result(variant):
     assert model.learner.num_components == plain.learner.num_components
 
 
+@pytest.mark.parametrize("variant", ["gkde", "oddl"])
+@pytest.mark.parametrize("value", [-9999, 1e6])
+def test_one_wild_sample_does_not_poison_the_model(variant, value):
+    data = blobs(size=200)
+    data.x_train[5] = value
+    assert accuracy(trained(variant, data, TASKS), data) > 0.8
+
+
 def test_learns_classes_that_no_plane_separates():
     rng = np.random.default_rng(0)
     x = np.c_[rng.uniform(-1, 1, (1000, 2)), np.full(1000, 5.0)]
