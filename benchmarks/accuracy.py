@@ -25,7 +25,7 @@ from continual_launch.methods import METHODS
 from gkde_jax import GKDE
 from oddl_jax import ODDL
 
-PHOTOS = {"backbone.filters": 1024, "backbone.mirror": True}
+PHOTOS = {"backbone.filters": 512, "backbone.mirror": True}
 PERMUTED = {"stream.scenario": "permuted", "stream.num_tasks": 10, "stream.samples_per_task": 1000}
 #: Each benchmark's file, settings and number of seeds.
 BENCHMARKS = {
@@ -46,7 +46,7 @@ ABLATIONS = {
     "GKDE, default": (GKDE, "default", {}),
     "plain KDE weights": (GKDE, "default", {"pool.ridge": 1e4}),
     "diagonal bandwidth": (GKDE, "default", {"pool.shrinkage": 1.0}),
-    "fixed bandwidth": (GKDE, "default", {"pool.shrinkage": 0.6, "pool.sharpness": 1.0}),
+    "fixed bandwidth": (GKDE, "default", {"pool.shrinkage": 0.3, "pool.sharpness": 1.0}),
     "one anchor a class": (GKDE, "default", {"pool.anchors_per_class": 1}),
     "imbalanced stream": (GKDE, "default", {"stream.scenario": "imbalanced"}),
     "imbalanced stream, no balance": (GKDE, "default", {"stream.scenario": "imbalanced", "pool.balance": 0}),
@@ -104,6 +104,9 @@ def tuned(benchmark: str, method: str) -> tuple:
     (name, values), settings = GRIDS[method], BENCHMARKS[benchmark][1]
     share = settings.get("stream.samples_per_task", TUNING_SAMPLES // settings.get("stream.num_tasks", 5))
     split = {"stream.validation": 0.02 if settings is PERMUTED else 0.2, "stream.samples_per_task": share}
+
+    if method == "slda" and settings is not PERMUTED:  # It is cheap enough to tune at full size.
+        del split["stream.samples_per_task"]
 
     def accuracy(value: float) -> float:
         return result(

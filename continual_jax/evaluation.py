@@ -10,7 +10,7 @@ from continual_jax.scores import Scores
 from continual_jax.streams import Stream
 
 # How many of a task's training samples find the component that stands for the task.
-_PROBES = 256
+_PROBES = 128
 
 
 class Evaluation:

@@ -17,7 +17,7 @@ from gkde_jax.config import PoolConfig
 from gkde_jax.pooled import AnchorTable, class_rarity, class_scores, fit_metric, fit_weights, unit_rows
 
 # The probes are few, so a shrinkage must make this much fewer errors than the first in order to replace it.
-_SHRINKAGE_MARGINS = {0.6: 0.0, 0.2: 0.02, 0.99: 0.02, 0.003: 0.1}
+_SHRINKAGE_MARGINS = {0.3: 0.0, 0.8: 0.02, 0.99: 0.02, 0.003: 0.04}
 _SHARPNESSES = (1.0, 2.0)
 _BALANCES = (0.25, 0.5, 0.0)
 _TEMPERATURES = np.geomspace(0.25, 64, 25, dtype=np.float32)

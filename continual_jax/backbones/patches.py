@@ -60,10 +60,8 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
         cells = map_rows(functools.partial(apply, variables, mirror=config.mirror), images)
         cells = cells.reshape(-1, 2 * count)
         cells -= cells.mean(0)
-        basis = np.linalg.eigh(cells.T @ cells)[1][:, -config.channels :]
-        # Rotating the basis evens the columns out, so that scaling each by its range does not amplify noise.
-        rotation = np.linalg.qr(rng.standard_normal((config.channels,) * 2))[0]
-        variables["channels"] = np.asarray(basis @ rotation, np.float32)
+        basis = np.linalg.eigh(cells.T @ cells)[1]
+        variables["channels"] = np.ascontiguousarray(basis[:, -config.channels :])
     return variables
 
 
