@@ -32,7 +32,8 @@ def main() -> None:
             means[label] = x[y == label].mean(0)
         scatter += (x - means[y]).T @ (x - means[y])
         if task % max(1, FLAGS.changes // 5) == 0:
-            state = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(model.model_.parts()))
+            parts = model.model_.learner.mixture.parts()  # Not the model's own, which would fit the KDE.
+            state = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(parts))
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             print(
                 f"{(task + 1) * size:>9,} samples: state {state / 1e6:.2f} MB, peak RSS {peak / 1e3:.0f} MB"

@@ -85,11 +85,12 @@ class GKDE(Learner):
 
     def parts(self) -> Parts:
         if self.pool is not None:
-            return self.pool.parts(_PREFIX)
+            return self.pool.parts(_PREFIX) | self.pool.tuned()
         return {f"{_PREFIX}{i}": task for i, task in enumerate(self.tasks)}
 
     def restore(self, parts: Parts) -> None:
         if self.pool is not None:
             self.pool.restore(parts, _PREFIX)
+            self.pool.restore_tuned(parts)
         else:
             self.tasks = [TaskModel(**parts[f"{_PREFIX}{i}"]) for i in range(len(parts))]

@@ -13,7 +13,7 @@ from continual_jax.scores import Scores, class_table
 from gkde_jax.anchors import Anchors, Residuals, merge_anchors, mix_residuals
 from gkde_jax.config import PoolConfig
 from gkde_jax.pooled import AnchorTable, PooledKDE, class_rarity, fit_metric, fit_weights, pooled_scores
-from gkde_jax.tuning import choose
+from gkde_jax.tuning import Choice, choose
 
 _MERGE_ROWS = 512
 _SHARED = ("scatter", "low", "high", "limit")
@@ -38,6 +38,7 @@ class AnchorPool:
         self.scatter: Array = np.zeros((dimension, dimension), np.float32)
         self.low, self.high = (np.full(dimension, end, np.float32) for end in (np.inf, -np.inf))
         self._owner_parts: dict[int, PyTree] = {}
+        self._choice: Choice | None = None
         self._fitted: tuple[PooledKDE, np.ndarray] | None = None
 
     @property
@@ -64,7 +65,7 @@ class AnchorPool:
         self.low, self.high = np.minimum(self.low, x.min(0)), np.maximum(self.high, x.max(0))
         for rows in rows_by_value(owners.astype(np.int64) << 32 | labels).values():
             self.waiting.setdefault((int(owners[rows[0]]), int(labels[rows[0]])), []).append(x[rows])
-        self._fitted = None
+        self._choice = self._fitted = None
 
     def merge(self, least: int = 1) -> None:
         """Folds in the waiting samples of every group that has at least `least` of them."""
@@ -129,7 +130,7 @@ class AnchorPool:
         if self._fitted is None:
             settled = self.copy()
             settled.merge()
-            self._fitted = settled._fit()
+            self._fitted, self._choice = settled._fit(), settled._choice
         return self._fitted
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
@@ -163,7 +164,9 @@ class AnchorPool:
         residuals = [self.residuals[group] for group in groups]
         num_classes = _padded(int(labels.max()) + 1)
 
-        choice = choose(table, self.scatter, self.scale, residuals, num_classes, self.config)
+        self._choice = choice = self._choice or choose(
+            table, self.scatter, self.scale, residuals, num_classes, self.config
+        )
         metric, whitened = fit_metric(self.scatter, self.scale, choice.shrinkage, table)
         distances = jax.jit(squared_distances)(whitened, whitened)
         weights = fit_weights(
@@ -174,6 +177,15 @@ class AnchorPool:
             metric, whitened, jax.device_put(table.counts), weights, choice.sharpness, choice.temperature
         )
         return kde, class_table([labels[owners == owner] for owner in np.unique(owners)])
+
+    def tuned(self) -> Parts:
+        """What `tuning` chose. Saving it keeps a model's predictions the same in later releases."""
+        if self._choice is None:
+            self._current()
+        return {"tuned": self._choice}
+
+    def restore_tuned(self, parts: Parts) -> None:
+        self._choice = Choice(**{name: float(value) for name, value in parts["tuned"].items()})
 
     def parts(self, prefix: str) -> Parts:
         """One part an owner, named `prefix` and its number, and one for what they share."""

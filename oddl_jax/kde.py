@@ -166,6 +166,12 @@ class KDEMixture(Mixture):
     def embed(self, x: np.ndarray) -> np.ndarray:
         return self.pool.whiten(x)
 
+    def tuned(self) -> Parts:
+        return self.pool.tuned()
+
+    def restore_tuned(self, parts: Parts) -> None:
+        self.pool.restore_tuned(parts)
+
     def parts(self) -> Parts:
         groups = pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts))
         prototypes = {"means": np.array(self.means), "counts": self.counts, "groups": groups}

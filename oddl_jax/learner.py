@@ -125,17 +125,15 @@ class ODDL(Learner):
             "round": Memory(pad_rows(self._x, size), pad_rows(self._y, size), np.asarray(len(self._y))),
             "samples_seen": np.asarray(self.samples_seen),
         }
-        return self.mixture.parts() | {"memory": memory}
+        return self.mixture.parts() | self._final().tuned() | {"memory": memory}
 
     def restore(self, parts: Parts) -> None:
         self.mixture.restore(parts)
         self.memory = jax.tree.map(jnp.array, Memory(**parts["memory"]["buffer"]))
         x, y, size = Memory(**parts["memory"]["round"])
-        self._x, self._y, self.samples_seen = (
-            np.array(x[:size]),
-            np.array(y[:size]),
-            int(parts["memory"]["samples_seen"]),
-        )
+        self._x, self._y = np.array(x[:size]), np.array(y[:size])
+        self.samples_seen = int(parts["memory"]["samples_seen"])
+        self._final().restore_tuned(parts)
 
 
 @jax.jit

@@ -55,6 +55,13 @@ class Mixture(Protocol):
     def scores(self, x: np.ndarray) -> Scores:
         """Routes each sample (Eq. 9) and classifies it."""
 
+    def tuned(self) -> Parts:
+        """Whatever was chosen from the data in order to predict."""
+        return {}
+
+    def restore_tuned(self, parts: Parts) -> None:
+        return None
+
     def parts(self) -> Parts: ...
 
     def restore(self, parts: Parts) -> None: ...
