@@ -36,7 +36,13 @@ def test_a_broken_run_equals_an_unbroken_one(variant, tmp_path):
     kind, preset, overrides = VARIANTS[variant]
     tasks = 2 + 2 * KILLS
     data = save_npz(tmp_path / "data.npz", blobs(classes=tasks, size=2100 if kind.task_free else 100))
-    arguments = [f"{kind.name}-train", f"--preset={preset}", f"--dataset={data}", f"--num_tasks={tasks}"]
+    arguments = [
+        f"{kind.name}-train",
+        f"--preset={preset}",
+        f"--dataset={data}",
+        f"--num_tasks={tasks}",
+        "--config.stream.evaluations=3",
+    ]
     arguments += [f"--config.{name}={value}" for name, value in overrides.items()]
     assert command(*arguments, f"--workdir={tmp_path}/whole").returncode == 0
 
