@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import flax.linen as nn
@@ -219,11 +220,15 @@ class Backbone:
         return np.divide(x, white, dtype=np.float64 if x.dtype == np.float64 else np.float32)
 
     def _extract_all(self, x: np.ndarray) -> np.ndarray:
-        # A large network's activations must fit a CPU's cache.
-        size = 512 if self.config.name not in RECIPES else 8 if jax.default_backend() == "cpu" else 256
-        return map_rows(
-            lambda batch: self._extract(self._scaled(batch).astype(np.float32, copy=False)), x, size
-        )
+        def extract(batch: np.ndarray) -> jax.Array:
+            return self._extract(self._scaled(batch).astype(np.float32, copy=False))
+
+        if self.config.name not in RECIPES or jax.default_backend() != "cpu":
+            return map_rows(extract, x, 256 if self.config.name in RECIPES else 512)
+        # On a CPU small batches stay in cache, and a second stream fills the gaps between a network's layers.
+        halves = [half for half in np.split(x, [-(-len(x) // 16) * 8]) if len(half)]
+        with ThreadPoolExecutor(2) as pool:
+            return np.concatenate(list(pool.map(lambda half: map_rows(extract, half, 8), halves)))
 
     def _extract(self, x: np.ndarray) -> jax.Array:
         if "patches" in self.state:
