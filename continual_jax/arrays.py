@@ -1,7 +1,9 @@
-"""Padding and batching that keep the number of compiled shapes small."""
+"""Exact products, and padding and batching that keep the number of compiled shapes small."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,15 +15,37 @@ from continual_jax.interrupts import stop_if_asked
 Array = jax.Array | np.ndarray
 PyTree = Any
 
+_MAX_THREADS = 8
+
 
 def matmul(a: Array, b: Array) -> jax.Array:
     """`a @ b` in full float32. Accelerators otherwise round the inputs, which ruins distances."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def dot_products(a: Array, b: Array) -> jax.Array:
+    """`matmul(a, b.T)`, in a form that XLA runs without copying `b`."""
+    return jnp.einsum("ad,bd->ab", a, b, precision=jax.lax.Precision.HIGHEST)
+
+
 def squared_distances(a: Array, b: Array) -> jax.Array:
     """`[A,d]`, `[B,d]` -> `[A,B]`. Centre the inputs first: the expansion cancels far from the origin."""
-    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * matmul(a, b.T), 0)
+    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * dot_products(a, b), 0)
+
+
+def map_in_chunks(function: Callable[[PyTree], PyTree], tree: PyTree, chunk: int) -> PyTree:
+    """`vmap`, over at most `chunk` rows at a time."""
+    if chunk >= len(jax.tree.leaves(tree)[0]):
+        return jax.vmap(function)(tree)  # A loop of one step would still copy its slice.
+    return jax.lax.map(function, tree, batch_size=chunk if chunk > 1 else None)
+
+
+def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Maps in threads. One stream of small steps leaves a CPU's cores, or an accelerator, mostly idle."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        return list(pool.map(function, items))
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -37,6 +61,11 @@ def pad_rows(x: Array, size: int, value: float = 0) -> np.ndarray:
     if len(x) == size:
         return x
     return np.concatenate([x, np.full((size - len(x), *x.shape[1:]), value, x.dtype)])
+
+
+def joined(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, which does not copy a lone block."""
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
 def padded_batches(x: np.ndarray, batch_size: int, smallest: int = 1) -> Iterator[tuple[np.ndarray, int]]:

@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from continual_jax.devices import highest, num_hosts
+
 _received: list[int] = []
 
 
@@ -17,9 +19,17 @@ class Interrupted(BaseException):
 
 
 def stop_if_asked() -> None:
-    """Raises `Interrupted` if a signal is pending. Call it only where no state is half changed."""
-    if _received:
-        number = _received[0]
+    """Raises `Interrupted` if a signal is pending. Call it only where no state is half changed.
+
+    Joined hosts must all stop at the same step, so they wait for `stop_together`.
+    """
+    if _received and num_hosts() == 1:
+        stop_together()
+
+
+def stop_together() -> None:
+    """Raises `Interrupted` on every host if any has a signal pending."""
+    if number := int(highest(max(_received, default=0))):
         _received.clear()
         raise Interrupted(number)
 

@@ -1,30 +1,40 @@
 """Running second moments, kept on the device."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, matmul, padded_batches
+from continual_jax.arrays import Array, dot_products, joined, padded_batches
 
-_PANEL = 768
+_LEAST_PANEL, _MAX_PANELS = 384, 6
+_BATCH = 1024
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _add_outer_products(total: jax.Array, rows: jax.Array) -> jax.Array:
-    # Forming only the panels on and below the diagonal saves nearly half of the work.
-    for start in range(0, rows.shape[1], _PANEL):
-        stop = start + _PANEL
-        total = total.at[start:stop, :stop].add(matmul(rows[:, start:stop].T, rows[:, :stop]))
+    # Forming only the blocks on and below the diagonal saves nearly half of the work.
+    width = max(_LEAST_PANEL, -(-len(total) // _MAX_PANELS))
+    spans = [slice(start, start + width) for start in range(0, len(total), width)]
+    panels = [jax.lax.optimization_barrier(rows[:, span].T) for span in spans]
+    for i, j in zip(*np.tril_indices(len(spans)), strict=True):
+        total = total.at[spans[i], spans[j]].add(dot_products(panels[i], panels[j]))
     return total
 
 
-def add_outer_products(total: Array, rows: np.ndarray) -> jax.Array:
-    """`total + rows.T @ rows`, valid in the lower triangle only."""
-    result = jnp.array(total)
-    for batch, _ in padded_batches(rows, 2048, smallest=32):
-        result = _add_outer_products(result, batch)
+def add_outer_products(total: Array, blocks: Sequence[np.ndarray]) -> jax.Array:
+    """`total + rows.T @ rows` for the rows of all the blocks, valid in the lower triangle only."""
+    result, ends = jnp.array(total), np.cumsum([len(block) for block in blocks])
+    # Joining all the blocks first would double the memory that a large task takes.
+    for start in range(0, ends[-1], _BATCH):
+        pieces = [
+            block[max(start - end + len(block), 0) : max(start + _BATCH - end + len(block), 0)]
+            for block, end in zip(blocks, ends, strict=True)
+        ]
+        rows = joined([piece for piece in pieces if len(piece)])
+        result = _add_outer_products(result, next(padded_batches(rows, _BATCH, smallest=256))[0])
     return result
 
 

@@ -1,6 +1,5 @@
 """Small Linen networks."""
 
-import functools
 from collections.abc import Sequence
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import numpy as np
 import optax
 
 from continual_jax.arrays import PyTree
+from continual_jax.devices import parallel
 
 
 class MLP(nn.Module):
@@ -38,10 +38,12 @@ class Classifier(nn.Module):
         )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def forward(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:
-    """Applies a network for inference."""
+def infer(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:
     return network.apply(variables, x)
+
+
+#: Applies a network for inference, with the rows divided among all devices.
+forward = parallel(infer)
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, seen: jax.Array) -> jax.Array:

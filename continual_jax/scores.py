@@ -26,11 +26,12 @@ class Scores(NamedTuple):
     @classmethod
     def from_components(cls, route: np.ndarray, within: np.ndarray, classes: np.ndarray) -> "Scores":
         """For independent components: P(class) = Σ_k P(k | x) P(class | x, k), which is GKDE's Eq. 1."""
-        joint = log_softmax(route, axis=1)[..., None] + log_softmax(within, axis=2)
+        joint = (log_softmax(route, axis=1)[..., None] + log_softmax(within, axis=2))[:, classes >= 0]
+        known = classes[classes >= 0]
+        order = np.argsort(known, kind="stable")
+        numbers, starts = np.unique(known[order], return_index=True)
         logits = np.full((len(route), classes.max() + 1), -np.inf, joint.dtype)
-        for k, slots in enumerate(classes):
-            known = slots[slots >= 0]
-            logits[:, known] = np.logaddexp(logits[:, known], joint[:, k, slots >= 0])
+        logits[:, numbers] = np.logaddexp.reduceat(joint[:, order], starts, axis=1)
         return cls(route, within, classes, logits, route.max(1))
 
     @classmethod

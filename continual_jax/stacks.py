@@ -10,34 +10,28 @@ from continual_jax.arrays import PyTree
 
 
 def stack_trees(trees: Sequence[PyTree], slots: int) -> PyTree:
-    """Stacks like trees on the device, along a new leading axis of length `slots`. Spare slots hold zeros."""
+    """Stacks like trees along a new leading axis of length `slots`. Spare slots hold zeros."""
 
-    def stack(*leaves: np.ndarray) -> jax.Array:
-        return jax.device_put(np.stack([*leaves, *[np.zeros_like(leaves[0])] * (slots - len(leaves))]))
+    def stack(*leaves: np.ndarray) -> np.ndarray:
+        return np.stack([*leaves, *[np.zeros_like(leaves[0])] * (slots - len(leaves))])
 
     return jax.tree.map(stack, *trees)
 
 
-def map_stack(
-    function: Callable[[PyTree], PyTree], stack: PyTree, size: int | jax.Array, chunk: int
-) -> PyTree:
-    """Vmaps `function` over the first `size` slots, `chunk` at a time. `size` may be traced.
+def map_stack(function: Callable[[PyTree], PyTree], stack: PyTree, size: int | jax.Array) -> PyTree:
+    """Maps `function` over the first `size` slots. `size` may be traced.
 
-    The cost follows `size`, not the number of slots. Results past `size` mean nothing.
+    The cost follows `size`, not the number of slots. Results past `size` are zeros.
     """
+
+    def run(slot: int | jax.Array) -> PyTree:
+        return function(jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, slot, 0, False), stack))
+
+    def step(slot: jax.Array, results: PyTree) -> PyTree:
+        return jax.tree.map(lambda old, new: old.at[slot].set(new), results, run(slot))
+
     slots = len(jax.tree.leaves(stack)[0])
-    chunk = min(chunk, slots)
-
-    def run(start: int | jax.Array) -> PyTree:
-        return jax.vmap(function)(
-            jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, chunk), stack)
-        )
-
-    def step(i: jax.Array, results: PyTree) -> PyTree:
-        # Slicing and updating clamp alike, so a last chunk that overhangs just repeats some slots.
-        return jax.tree.map(
-            lambda r, new: jax.lax.dynamic_update_slice_in_dim(r, new, i * chunk, 0), results, run(i * chunk)
-        )
-
-    empty = jax.tree.map(lambda r: jnp.zeros((slots, *r.shape[1:]), r.dtype), jax.eval_shape(run, 0))
-    return jax.lax.fori_loop(0, (size + chunk - 1) // chunk, step, empty)
+    empty = jax.tree.map(
+        lambda result: jnp.zeros((slots, *result.shape), result.dtype), jax.eval_shape(run, 0)
+    )
+    return jax.lax.fori_loop(0, size, step, empty)

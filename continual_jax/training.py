@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from continual_jax.arrays import Array, PyTree
+from continual_jax.devices import keep_whole, split_batch
 
 
 class TrainState(NamedTuple):
@@ -39,9 +40,10 @@ def adam_step(
     x: jax.Array,
     loss_of_output: Callable[[Any], jax.Array],
     learning_rate: float,
-    weight_decay: float = 0.0,
+    weight_decay: float | None = None,
 ) -> tuple[TrainState, jax.Array]:
-    """One Adam step with an L2 penalty. The module's `noise` stream gets `key`, folded with the step."""
+    """One data-parallel Adam step. The module's `noise` stream gets `key`, folded with the step."""
+    x = split_batch(x)
     rngs = {"noise": jax.random.fold_in(key, state.step)}
 
     def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
@@ -51,10 +53,11 @@ def adam_step(
 
     params = state.variables["params"]
     (loss, statistics), grads = jax.value_and_grad(objective, has_aux=True)(params)
-    grads = optax.tree.add_scale(grads, weight_decay, params)
+    if weight_decay is not None:
+        grads = optax.tree.add_scale(grads, weight_decay, params)
     updates, adam = optax.scale_by_adam().update(grads, optax.ScaleByAdamState(*state[1:]))
     params = optax.tree.add_scale(params, -learning_rate, updates)
-    return TrainState({**state.variables, **statistics, "params": params}, *adam), loss
+    return keep_whole((TrainState({**state.variables, **statistics, "params": params}, *adam), loss))
 
 
 def shuffled_batches(

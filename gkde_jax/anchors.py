@@ -17,7 +17,7 @@ class Anchors(NamedTuple):
 
     @property
     def mean(self) -> np.ndarray:
-        return np.average(self.points, axis=0, weights=self.counts.astype(np.float64))
+        return np.einsum("n,nd->d", self.counts / self.counts.sum(dtype=np.float64), self.points)
 
 
 class Residuals(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from continual_jax.arrays import matmul
+from continual_jax.arrays import dot_products, map_in_chunks, matmul
+from continual_jax.devices import on_cpu
 
 # Stands for log(0) inside the tiles, where an infinity would turn gradients into NaN.
 _LOG_ZERO = -1e37
 _MAX_TILE_ANCHORS = 2048
+# A kernel that is this many bandwidths away is still far from underflow.
+_SAFE_REACH = 12.0
 _MAX_STORED_GRADIENT = 1 << 25
 
 
@@ -78,26 +82,75 @@ def check_kde_arguments(
             raise ValueError("a bandwidth matrix must be symmetric and positive definite")
 
 
+class _Groups(NamedTuple):
+    """Whitened anchors `[G,L,d]` about their groups' centres `[G,d]`, and `-|anchor|² / 2` as `[G,L]`."""
+
+    anchors: jax.Array
+    bias: jax.Array
+    centres: jax.Array
+
+
+class Kernels(NamedTuple):
+    """Everything in a KDE that does not depend on the queries. A class is one or more groups of anchors."""
+
+    groups: _Groups
+    origin: jax.Array
+    bandwidth: jax.Array
+    log_normaliser: jax.Array
+    present: jax.Array
+
+
 @functools.partial(jax.jit, static_argnames="block_size")
 def log_density(
     z: jax.Array, anchors: jax.Array, bandwidth: jax.Array, mask: jax.Array | None, block_size: int | None
 ) -> jax.Array:
     """`kde_log_density` without the checks."""
     dtype = jnp.result_type(*(jnp.promote_types(a.dtype, jnp.float32) for a in (z, anchors)))
-    z, anchors, bandwidth = (jnp.asarray(a, dtype) for a in (z, anchors, bandwidth))
+    return evaluate_kernels(
+        prepare_kernels(anchors.astype(dtype), bandwidth, mask, block_size), z, block_size
+    )
+
+
+def prepare_kernels(
+    anchors: jax.Array, bandwidth: ArrayLike, mask: jax.Array | None, block_size: int | None = None
+) -> Kernels:
+    """The half of `log_density` that a frozen model does once."""
+    d, bandwidth = anchors.shape[2], jnp.asarray(bandwidth, anchors.dtype)
     mask = jnp.ones(anchors.shape[:2], bool) if mask is None else mask.astype(bool)
-    counts = mask.sum(1)
+    counts, longest = mask.sum(1), min(_MAX_TILE_ANCHORS, block_size or _MAX_TILE_ANCHORS)
+    anchors, mask = (jax.lax.collapse(_split(a, 1, longest), 0, 2) for a in (anchors, mask))
 
-    # Shifting to a real anchor before scaling keeps the digits of data far from the origin.
-    origin = anchors.reshape(-1, z.shape[1])[mask.argmax()]
-    origin = jax.lax.stop_gradient(jnp.where(mask.any(), origin, 0))
-    z, log_determinant = _whiten(z - origin, bandwidth)
-    anchors, _ = _whiten(jnp.where(mask[..., None], anchors - origin, 0), bandwidth)
+    # Shifting before scaling keeps the digits of data far from the origin. Each group of anchors gets its
+    # own centre, because classes may lie far apart.
+    sizes, real = mask.sum(1, keepdims=True), mask[..., None]
+    centres = jax.lax.stop_gradient(jnp.where(real, anchors, 0).sum(1) / jnp.maximum(sizes, 1))
+    origin = centres[sizes.argmax()]
+    anchors, log_determinant = _whiten(jnp.where(real, anchors - centres[:, None], 0), bandwidth)
+    bias = jnp.where(mask, -0.5 * (anchors * anchors).sum(-1), _LOG_ZERO)
+    groups = _Groups(anchors, bias, _whiten(jnp.where(sizes > 0, centres - origin, 0), bandwidth)[0])
+    log_normaliser = jnp.log(jnp.maximum(counts, 1)) + log_determinant + d / 2 * math.log(2 * math.pi)
+    return Kernels(groups, origin, bandwidth, log_normaliser, counts > 0)
 
+
+def evaluate_kernels(
+    kernels: Kernels, z: jax.Array, block_size: int | None = None, reach: float = math.inf
+) -> jax.Array:
+    """The other half: `[B,C]` log-densities. No query is over `reach` bandwidths from any anchor."""
+    z = _whiten(z.astype(kernels.origin.dtype) - kernels.origin, kernels.bandwidth)[0]
+    classes, (groups, length, d) = len(kernels.present), kernels.groups.anchors.shape
     # Tiles that fit a CPU's cache win there; accelerators want few, large ones.
-    block_size = block_size or (1 << 18 if jax.default_backend() == "cpu" else 1 << 25)
-    constant = jnp.log(jnp.maximum(counts, 1)) + log_determinant + z.shape[1] / 2 * math.log(2 * math.pi)
-    return jnp.where(counts > 0, _log_kernel_sums(z, anchors, mask, block_size) - constant, -jnp.inf)
+    block_size = block_size or (1 << 21 if on_cpu() else 1 << 26)
+    tiles = _split(z, 0, max(1, block_size // length))
+    groups_per_tile = max(1, block_size // (8 if on_cpu() else 1) // (length * tiles.shape[1]))
+
+    def tile_sums(tile: jax.Array) -> jax.Array:
+        sums = _group_sums((groups_per_tile, reach <= _SAFE_REACH), tile, kernels.groups)
+        return (sums if groups == classes else jax.nn.logsumexp(sums.reshape(classes, -1, len(tile)), 1)).T
+
+    if len(z) * groups * d > _MAX_STORED_GRADIENT:
+        tile_sums = jax.checkpoint(tile_sums)
+    sums = tile_sums(tiles[0]) if len(tiles) == 1 else jax.lax.map(tile_sums, tiles).reshape(-1, classes)
+    return jnp.where(kernels.present, sums[: len(z)] - kernels.log_normaliser, -jnp.inf)
 
 
 def _whiten(x: jax.Array, bandwidth: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -117,62 +170,38 @@ def _split(x: jax.Array, axis: int, limit: int) -> jax.Array:
     return jnp.pad(x, padding).reshape(*x.shape[:axis], pieces, length, *x.shape[axis + 1 :])
 
 
-def _log_kernel_sums(z: jax.Array, anchors: jax.Array, mask: jax.Array, block_size: int) -> jax.Array:
-    """`log Σ_i exp(-|z - anchors[c, i]|² / 2)` as `[B,C]`."""
-    classes, _, d = anchors.shape
-    anchors, mask = (_split(a, 1, min(_MAX_TILE_ANCHORS, block_size)) for a in (anchors, mask))
-    anchors, mask = anchors.reshape(-1, *anchors.shape[2:]), mask.reshape(-1, mask.shape[2])
-    groups, length = mask.shape
-
-    # Each group of anchors gets its own centre, because classes may lie far apart.
-    centres = jax.lax.stop_gradient(anchors.sum(1) / jnp.maximum(mask.sum(1), 1)[:, None])
-    anchors = jnp.where(mask[..., None], anchors - centres[:, None], 0)
-    bias = jnp.where(mask, -0.5 * (anchors * anchors).sum(-1), _LOG_ZERO)
-
-    tiles = _split(z, 0, block_size // length)
-    groups_per_tile = max(1, block_size // (length * tiles.shape[1]))
-
-    def tile_sums(tile: jax.Array) -> jax.Array:
-        sums = _group_sums(groups_per_tile, tile, (anchors, bias, centres))
-        return jax.nn.logsumexp(sums.reshape(classes, groups // classes, -1), axis=1).T
-
-    if len(z) * groups * d > _MAX_STORED_GRADIENT:
-        tile_sums = jax.checkpoint(tile_sums)
-    return jax.lax.map(tile_sums, tiles).reshape(-1, classes)[: len(z)]
-
-
-_Groups = tuple[jax.Array, jax.Array, jax.Array]
-
-
-def _one_group(z: jax.Array, group: _Groups) -> tuple[jax.Array, jax.Array]:
+def _one_group(nearby: bool, z: jax.Array, group: _Groups) -> tuple[jax.Array, jax.Array]:
     """One tile's log-sums, and their gradient in `z`: a softmax-weighted mean of anchors, less `z`."""
     anchors, bias, centre = group
     z = z - centre
-    logits = matmul(z, anchors.T) + bias
-    peak = jax.lax.stop_gradient(logits.max(1))
+    logits = dot_products(z, anchors) + bias
+    half_norms = 0.5 * (z * z).sum(1)
+    # Finding the peak takes two passes over the tile, and only guards against underflow.
+    peak = jax.lax.stop_gradient(half_norms if nearby else logits.max(1))
     kernels = jnp.exp(logits - peak[:, None])
     total = kernels.sum(1)
-    return jnp.log(total) + peak - 0.5 * (z * z).sum(1), matmul(kernels, anchors) / total[:, None] - z
+    return jnp.log(total) + peak - half_norms, matmul(kernels, anchors) / total[:, None] - z
 
 
-def _map_groups(per_tile: int, z: jax.Array, groups: _Groups) -> tuple[jax.Array, jax.Array]:
-    one_group = jax.checkpoint(functools.partial(_one_group, z), prevent_cse=False)
-    return jax.lax.map(one_group, groups, batch_size=per_tile if per_tile > 1 else None)
+def _map_groups(plan: tuple[int, bool], z: jax.Array, groups: _Groups) -> tuple[jax.Array, jax.Array]:
+    per_tile, nearby = plan
+    one_group = jax.checkpoint(functools.partial(_one_group, nearby, z), prevent_cse=False)
+    return map_in_chunks(one_group, groups, per_tile)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _group_sums(per_tile: int, z: jax.Array, groups: _Groups) -> jax.Array:
-    return _map_groups(per_tile, z, groups)[0]
+def _group_sums(plan: tuple[int, bool], z: jax.Array, groups: _Groups) -> jax.Array:
+    return _map_groups(plan, z, groups)[0]
 
 
 @functools.partial(_group_sums.defjvp, symbolic_zeros=True)
-def _group_sums_jvp(per_tile: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _group_sums_jvp(plan: tuple[int, bool], primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     z_dot, groups_dot = tangents
     if all(isinstance(t, SymbolicZero) for t in groups_dot):
         # Training moves only the queries. Their gradient is one more product in the forward pass.
-        sums, slopes = _map_groups(per_tile, *primals)
+        sums, slopes = _map_groups(plan, *primals)
         return sums, (slopes * z_dot).sum(-1)
     tangents = jax.tree.map(
         lambda x, t: jnp.zeros_like(x) if isinstance(t, SymbolicZero) else t, primals, tangents
     )
-    return jax.jvp(lambda z, groups: _map_groups(per_tile, z, groups)[0], primals, tangents)
+    return jax.jvp(lambda z, groups: _map_groups(plan, z, groups)[0], primals, tangents)

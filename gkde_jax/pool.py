@@ -2,24 +2,20 @@
 
 import copy
 
-import jax
 import numpy as np
 
-from continual_jax.arrays import Array, PyTree, bucket, map_rows, pad_rows, rows_by_value, squared_distances
+from continual_jax.arrays import Array, PyTree, in_threads, joined, rows_by_value
 from continual_jax.learner import Parts
 from continual_jax.limits import check_covariance
 from continual_jax.moments import add_outer_products, scatter_rows
-from continual_jax.scores import Scores, class_table
+from continual_jax.scores import Scores
 from gkde_jax.anchors import Anchors, Residuals, merge_anchors, mix_residuals
 from gkde_jax.config import PoolConfig
-from gkde_jax.pooled import AnchorTable, PooledKDE, class_rarity, fit_metric, fit_weights, pooled_scores
-from gkde_jax.tuning import Choice, choose
+from gkde_jax.fitting import FittedPool, Group, fit_pool
+from gkde_jax.tuning import Choice
 
 _MERGE_ROWS = 512
 _SHARED = ("scatter", "low", "high", "limit")
-
-#: An owner (a task or a component) and a class.
-Group = tuple[int, int]
 
 
 class AnchorPool:
@@ -39,7 +35,7 @@ class AnchorPool:
         self.low, self.high = (np.full(dimension, end, np.float32) for end in (np.inf, -np.inf))
         self._owner_parts: dict[int, PyTree] = {}
         self._choice: Choice | None = None
-        self._fitted: tuple[PooledKDE, np.ndarray] | None = None
+        self._fitted: FittedPool | None = None
 
     @property
     def num_waiting(self) -> int:
@@ -72,19 +68,19 @@ class AnchorPool:
         ready = [group for group, blocks in self.waiting.items() if sum(map(len, blocks)) >= least]
         if not ready:
             return
-        arrivals = {group: np.concatenate(self.waiting.pop(group)) for group in ready}
+        arrivals = {group: joined(self.waiting.pop(group)) for group in ready}
         self._rehome_lone_samples(arrivals)
         for group, x in arrivals.items():
             self.groups.setdefault(group, Anchors(x[:0], np.zeros(0, np.float32)))
             self.residuals.setdefault(group, Residuals(np.zeros_like(x[:1]), np.zeros(1, np.int32)))
         self._keep_within_budget(arrivals)
 
-        rows = []
-        for group, x in arrivals.items():
-            old = self.groups[group]
-            rows.append(scatter_rows(x, old.mean if len(old.counts) else x[0], old.counts.sum()))
+        def absorb(group: Group) -> np.ndarray:
+            old, x = self.groups[group], arrivals[group]
             self._fold(group, x)
-        self.scatter = add_outer_products(self.scatter, np.concatenate(rows))
+            return scatter_rows(x, old.mean if len(old.counts) else x[0], old.counts.sum())
+
+        self.scatter = add_outer_products(self.scatter, in_threads(absorb, list(arrivals)))
         self._fitted = None
 
     def _rehome_lone_samples(self, arrivals: dict[Group, np.ndarray]) -> None:
@@ -125,58 +121,24 @@ class AnchorPool:
         twin.waiting = {group: list(blocks) for group, blocks in self.waiting.items()}
         return twin
 
-    def _current(self) -> tuple[PooledKDE, np.ndarray]:
-        """The KDE of everything added so far, and each owner's classes."""
+    def _current(self) -> FittedPool:
+        """The KDE of everything added so far."""
         if self._fitted is None:
             settled = self.copy()
             settled.merge()
-            self._fitted, self._choice = settled._fit(), settled._choice
+            self._fitted = fit_pool(
+                settled.groups, settled.residuals, settled.scatter, settled.scale, self.config, self._choice
+            )
+            self._choice = self._fitted.choice
         return self._fitted
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
         """The samples in the space in which the kernel is round."""
-        return map_rows(self._current()[0].metric.whiten, x)
+        return self._current().whiten(x)
 
     def scores(self, x: np.ndarray) -> Scores:
         """Scores samples against everything added so far. Each owner is one component."""
-        kde, classes = self._current()
-        # Small batches share one shape, and so one compilation and the very same rounding.
-        logits, log_density = map_rows(lambda batch: pooled_scores(kde, batch), x, 1024, smallest=32)
-        known = np.isin(np.arange(classes.max() + 1), classes)
-        logits = np.where(known, logits[:, : len(known)], -np.inf)
-        # A novel sample may lie between known classes, or far from all of them.
-        return Scores.from_logits(logits, classes, logits.max(1) + log_density / 2)
-
-    def _fit(self) -> tuple[PooledKDE, np.ndarray]:
-        # A stable sort, so that a restored pool, which is read owner by owner, gives the same table.
-        groups = sorted(self.groups, key=lambda group: group[0])
-        anchors = [self.groups[group] for group in groups]
-        owners, labels = np.array(groups, np.int32).T
-        index = np.repeat(np.arange(len(groups), dtype=np.int32), [len(a.counts) for a in anchors])
-        size = min(bucket(len(index), 512), -(-len(index) // 512) * 512)
-        table = AnchorTable(
-            points=pad_rows(np.concatenate([a.points for a in anchors]), size),
-            counts=pad_rows(np.concatenate([a.counts for a in anchors]), size),
-            groups=pad_rows(index, size),
-            means=pad_rows(np.asarray([a.mean for a in anchors], np.float32), _padded(len(groups))),
-            labels=pad_rows(labels[index], size),
-        )
-        residuals = [self.residuals[group] for group in groups]
-        num_classes = _padded(int(labels.max()) + 1)
-
-        self._choice = choice = self._choice or choose(
-            table, self.scatter, self.scale, residuals, num_classes, self.config
-        )
-        metric, whitened = fit_metric(self.scatter, self.scale, choice.shrinkage, table)
-        distances = jax.jit(squared_distances)(whitened, whitened)
-        weights = fit_weights(
-            distances, table.counts, table.labels, num_classes, choice.sharpness, self.config.ridge
-        )
-        weights *= class_rarity(table, num_classes) ** choice.balance
-        kde = PooledKDE(
-            metric, whitened, jax.device_put(table.counts), weights, choice.sharpness, choice.temperature
-        )
-        return kde, class_table([labels[owners == owner] for owner in np.unique(owners)])
+        return self._current().scores(x)
 
     def tuned(self) -> Parts:
         """What `tuning` chose. Saving it keeps a model's predictions the same in later releases."""
@@ -231,8 +193,3 @@ def _pack(classes: dict[int, tuple[Anchors, Residuals]]) -> PyTree:
         "residual_terms": np.concatenate([r.terms for r in residuals]),
         "residual_labels": np.repeat(list(classes), [len(r.terms) for r in residuals]),
     }
-
-
-def _padded(count: int) -> int:
-    """Classes and groups are cheap to pad, so their padded counts are few: 16, 128, then multiples of it."""
-    return 16 if count <= 16 else bucket(count, 128)

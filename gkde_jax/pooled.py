@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from continual_jax.arrays import Array, matmul, squared_distances
+from continual_jax.arrays import Array, matmul
+from continual_jax.devices import replicate, shard
 
 # Kernel values below exp(-30) add nothing, and denormal numbers slow the factorisation down.
 _MAX_EXPONENT = 30.0
@@ -42,14 +43,16 @@ class Metric(NamedTuple):
 
 
 class PooledKDE(NamedTuple):
-    """A fitted model. `anchors` are whitened, and the kernel is `exp(-sharpness × squared distance)`."""
+    """A fitted model, whose kernel is `exp(-sharpness × squared distance)` once samples are whitened."""
 
-    metric: Metric
-    anchors: jax.Array
-    counts: Array
-    weights: jax.Array
-    sharpness: float
-    temperature: float
+    centre: jax.Array
+    whitening: jax.Array  # [D,D]
+    anchors: jax.Array  # [M,D], whitened.
+    norms: jax.Array  # [M], the anchors' squared lengths.
+    counts: jax.Array  # [M]
+    weights: jax.Array  # [M,C]
+    sharpness: jax.Array
+    temperature: jax.Array
 
 
 def _capped_mean(values: jax.Array, where: Array) -> jax.Array:
@@ -119,14 +122,41 @@ def unit_rows(scores: jax.Array) -> jax.Array:
     return scores / (jnp.linalg.norm(scores, axis=1, keepdims=True) + 1e-30)
 
 
+def freeze(
+    metric: Metric, anchors: jax.Array, counts: Array, weights: Array, sharpness: float, temperature: float
+) -> PooledKDE:
+    """Readies a model for scoring. Its anchors, which are in task order, are sharded over the devices."""
+    whitening, norms = _whitening_and_norms(metric, anchors)
+    shared = replicate((metric.centre, whitening, np.float32(sharpness), np.float32(temperature)), local=True)
+    return PooledKDE(*shared[:2], *shard((anchors, norms, counts, weights), local=True), *shared[2:])
+
+
+@jax.jit
+def _whitening_and_norms(metric: Metric, anchors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # A product is quicker than a triangular solve for each batch, above all a small one.
+    return solve_triangular(metric.factor, jnp.diag(metric.scale), lower=True), (anchors**2).sum(1)
+
+
+@jax.jit
+def whiten(kde: PooledKDE, x: Array) -> jax.Array:
+    """`[B,D]` samples in the space in which the kernel is round."""
+    return _whiten_columns(kde, x).T
+
+
+def _whiten_columns(kde: PooledKDE, x: Array) -> jax.Array:
+    # With the samples as columns, the model's matrices are read in place and not repacked at each call.
+    return matmul(kde.whitening, jax.lax.optimization_barrier((x - kde.centre).T))
+
+
 @jax.jit
 def pooled_scores(kde: PooledKDE, x: Array) -> tuple[jax.Array, jax.Array]:
     """Returns class logits `[B,C]`, and the log of the KDE over all anchors `[B]`, less its constant."""
-    distances = squared_distances(kde.metric.whiten(x), kde.anchors)
+    z = _whiten_columns(kde, x)
+    products = jax.lax.optimization_barrier(matmul(kde.anchors, z))
+    distances = (kde.norms[:, None] - 2 * products).T
     logits = kde.temperature * unit_rows(class_scores(distances, kde.counts, kde.weights, kde.sharpness))
-    return logits, jax.nn.logsumexp(
-        jnp.log(kde.counts / kde.counts.sum()) - kde.sharpness * distances, axis=1
-    )
+    shares = jnp.log(kde.counts / kde.counts.sum())
+    return logits, jax.nn.logsumexp(shares - kde.sharpness * distances, 1) - kde.sharpness * (z * z).sum(0)
 
 
 def class_rarity(table: AnchorTable, num_classes: int) -> np.ndarray:

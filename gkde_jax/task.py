@@ -10,6 +10,7 @@ import optax
 
 from continual_jax.arrays import PyTree, map_rows
 from continual_jax.backbones import Backbone
+from continual_jax.devices import replicate
 from continual_jax.interrupts import stop_if_asked
 from continual_jax.networks import forward
 from continual_jax.training import TrainState, adam_step, check_finite, init_state, shuffled_batches
@@ -48,7 +49,7 @@ def train_task(
     key = jax.random.fold_in(jax.random.key(config.seed), index)
     classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     priors = np.asarray(counts / len(y), np.float32)
-    state = init_state(encoder, key, x[:1], backbone.trunk_variables)
+    state = replicate(init_state(encoder, key, x[:1], backbone.trunk_variables))
 
     def fresh_anchors() -> np.ndarray:
         drawn = draw_anchor_rows(rng, labels, len(classes), config.num_anchors)
@@ -59,7 +60,7 @@ def train_task(
     losses = []
     rates = config.bandwidth, config.learning_rate, config.weight_decay
     for _ in range(config.epochs):
-        anchors, epoch = jax.device_put(fresh_anchors()), []
+        anchors, epoch = replicate(fresh_anchors()), []
         for rows, real in shuffled_batches(rng, len(x), config.batch_size):
             stop_if_asked()
             batch = x[rows], labels[rows], real

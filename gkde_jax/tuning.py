@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, bucket, matmul, pad_rows, squared_distances
+from continual_jax.arrays import Array, bucket, dot_products, matmul, pad_rows, squared_distances
 from gkde_jax.anchors import Residuals
 from gkde_jax.config import PoolConfig
 from gkde_jax.pooled import AnchorTable, class_rarity, class_scores, fit_metric, fit_weights, unit_rows
 
 # The probes are few, so a shrinkage must make this much fewer errors than the first in order to replace it.
 _SHRINKAGE_MARGINS = {0.3: 0.0, 0.8: 0.02, 0.99: 0.02, 0.003: 0.04}
+# The mistakes have one valley, so an extreme is tried only if its neighbour leads.
+_TRIED_AFTER = {0.99: 0.8, 0.003: 0.3}
 _SHARPNESSES = (1.0, 2.0)
 _BALANCES = (0.25, 0.5, 0.0)
 _TEMPERATURES = np.geomspace(0.25, 64, 25, dtype=np.float32)
@@ -81,6 +83,8 @@ def choose(
     rarity = class_rarity(subset, num_classes)
     truth, trials = labels[held][rows], []
     for shrinkage in shrinkages:
+        if trials and not _worth_trying(shrinkage, min(trials, key=lambda trial: trial[0])[:2]):
+            continue
         distances, probe_distances = _distances(covariance, scale, shrinkage, subset, probes)
         for sharpness in sharpnesses:
             weights = fit_weights(distances, counts, kept_labels, num_classes, sharpness, config.ridge)
@@ -99,6 +103,13 @@ def choose(
     return Choice(
         shrinkage, sharpness, balance, float(_temperature(scores, truth, rarity**balance * (rarity > 0)))
     )
+
+
+def _worth_trying(shrinkage: float, best: tuple[float, float]) -> bool:
+    """Each shrinkage costs a factorisation, so those that the best so far rules out are passed over."""
+    mistakes, leader = best
+    # So few mistakes can all come from one anchor, and cannot tell the candidates apart.
+    return mistakes > _PROBES / _MAX_HELD and _TRIED_AFTER.get(shrinkage, leader) == leader
 
 
 def _split(table: AnchorTable, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +149,7 @@ def _distances(
     metric, anchors = fit_metric(covariance, scale, shrinkage, table)
     # The terms left out here are the same for all of a probe's distances, and cancel in the scores.
     held, noise = metric.whiten(probes.anchors), metric._replace(centre=0).whiten(probes.residuals)
-    to_held, shifts = squared_distances(held, anchors), -2 * matmul(noise, anchors.T)
+    to_held, shifts = squared_distances(held, anchors), -2 * dot_products(noise, anchors)
     return squared_distances(anchors, anchors), to_held[probes.rows] + probes.signs * shifts[probes.noise]
 
 

@@ -91,6 +91,7 @@ class KDEMixture(Mixture):
         self.groups: dict[tuple[int, int], int] = {}
         self.means = jnp.zeros((16, backbone.dimension), jnp.float32)
         self.counts = np.zeros(16, np.int64)
+        self._compared: tuple[Memory, Assessment, np.ndarray] | None = None
 
     @property
     def num_frozen(self) -> int:
@@ -120,10 +121,16 @@ class KDEMixture(Mixture):
 
     def _compare(self, memory: Memory) -> tuple[Assessment, np.ndarray]:
         """Returns the assessment, and each sample's best component, or else the newest."""
-        owners, labels = pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts)).T
-        prototypes = Prototypes(self.means, self.counts.astype(np.float32), labels, owners)
-        assessment, best = jax.device_get(_compare(prototypes, memory, self.pool.low, self.pool.high))
-        return assessment, np.where(best >= 0, owners[best], owners.max())
+        # `assess` is followed by `expand` or `retire`, on the same memory.
+        if self._compared is None or self._compared[0] is not memory:
+            owners, labels = self._group_table().T
+            prototypes = Prototypes(self.means, self.counts.astype(np.float32), labels, owners)
+            assessment, best = jax.device_get(_compare(prototypes, memory, self.pool.low, self.pool.high))
+            self._compared = memory, assessment, np.where(best >= 0, owners[best], owners.max())
+        return self._compared[1:]
+
+    def _group_table(self) -> np.ndarray:
+        return pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts))
 
     def assess(self, memory: Memory, key: jax.Array) -> Assessment:
         return self._compare(memory)[0]
@@ -140,7 +147,7 @@ class KDEMixture(Mixture):
 
     def _absorb(self, memory: Memory, leaving: np.ndarray, owners: np.ndarray) -> None:
         x, y, owners = np.asarray(memory.x)[leaving], np.asarray(memory.y)[leaving], owners[leaving]
-        groups = np.zeros(len(leaving), np.int32)
+        groups, self._compared = np.zeros(len(leaving), np.int32), None
         groups[leaving] = [
             self.groups.setdefault(g, len(self.groups)) for g in zip(owners.tolist(), y.tolist(), strict=True)
         ]
@@ -173,8 +180,7 @@ class KDEMixture(Mixture):
         self.pool.restore_tuned(parts)
 
     def parts(self) -> Parts:
-        groups = pad_rows(np.array(list(self.groups), np.int32).reshape(-1, 2), len(self.counts))
-        prototypes = {"means": np.array(self.means), "counts": self.counts, "groups": groups}
+        prototypes = {"means": np.array(self.means), "counts": self.counts, "groups": self._group_table()}
         return self.pool.parts(PART_PREFIX) | {"prototypes": prototypes}
 
     def restore(self, parts: Parts) -> None:

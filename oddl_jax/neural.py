@@ -10,6 +10,7 @@ import numpy as np
 
 from continual_jax.arrays import Array, PyTree, bucket, map_rows
 from continual_jax.backbones import Backbone
+from continual_jax.devices import highest, parallel, replicate
 from continual_jax.learner import Parts
 from continual_jax.networks import MLP, cross_entropy, widen
 from continual_jax.scores import Scores
@@ -82,7 +83,7 @@ def _assess(
         source = predictions(_outputs(network, weights, x), _outputs(network, evaluator, x))
         return source, predictions(_outputs(network, weights, memory.x), on_memory)
 
-    source, target = map_stack(compare, stack, size, chunk=1)
+    source, target = map_stack(compare, stack, size)
     loss = zero_one if routed else class_distance
     frozen = jnp.arange(len(stack.seen)) < size
     estimates = discrepancy(source, target, loss=loss, target_weights=memory.used)
@@ -91,13 +92,16 @@ def _assess(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _route(
-    network: Component, chunk: int, stack: Weights, size: int, x: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+@parallel
+def _route(network: Component, members: tuple[Weights, int], x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Every component's logits `[B,K,C]` and ELBO `[B,K]`."""
-    logits, elbos = map_stack(lambda weights: _outputs(network, weights, x), stack, size, chunk)
+    logits, elbos = map_stack(lambda weights: _outputs(network, weights, x), *members)
     return logits.swapaxes(0, 1), elbos.T
+
+
+@jax.jit
+def _component_key(seed: int, index: int) -> jax.Array:
+    return jax.random.fold_in(jax.random.PRNGKey(seed), index)
 
 
 @jax.jit
@@ -131,7 +135,7 @@ class NeuralMixture(Mixture):
 
     @property
     def _key(self) -> jax.Array:
-        return jax.random.fold_in(jax.random.key(self.config.seed), len(self.frozen))
+        return _component_key(self.config.seed, len(self.frozen))
 
     def _start_evaluator(self) -> None:
         x = np.zeros((1, self.backbone.dimension), np.float32)
@@ -146,7 +150,8 @@ class NeuralMixture(Mixture):
             self._stacks.clear()
         # The round works on a copy, so that a diverged one is dropped. It is a Python loop because on a CPU
         # the gradient of a convolution is tens of times slower inside `scan`.
-        config, key, state, seen = self.config, self._key, _copy(self.state), self.seen
+        config = self.config
+        state, seen, memory, key = replicate((_copy(self.state), self.seen, memory, self._key))
         for _ in range(config.steps):
             state, seen, loss = train_step(
                 self.network, config.batch_size, state, seen, memory, key, config.learning_rate
@@ -159,12 +164,12 @@ class NeuralMixture(Mixture):
         if with_evaluator not in self._stacks:
             members = self.frozen + [Weights(self.state.variables, self.seen)] * with_evaluator
             members = widen(members, self.network.num_classes)
-            self._stacks[with_evaluator] = stack_trees(members, bucket(len(members), 16))
+            self._stacks[with_evaluator] = replicate(stack_trees(members, bucket(len(members), 16)))
         return self._stacks[with_evaluator]
 
     def assess(self, memory: Memory, key: jax.Array) -> Assessment:
         routed, evaluator = self.config.discrepancy == "routed", Weights(self.state.variables, self.seen)
-        return _assess(
+        assessment = _assess(
             self.network,
             routed,
             self.config.generated,
@@ -174,6 +179,8 @@ class NeuralMixture(Mixture):
             memory,
             key,
         )
+        # Hosts whose rounding differed would otherwise part ways here.
+        return highest(jax.device_get(assessment))
 
     def expand(self, memory: Memory) -> None:
         self.frozen.append(jax.tree.map(np.array, Weights(self.state.variables, self.seen)))
@@ -192,17 +199,15 @@ class NeuralMixture(Mixture):
 
     def scores(self, x: np.ndarray) -> Scores:
         size = self.num_components
-        stack, chunk = self._stack(size > len(self.frozen)), 2 if self.backbone.trunk is None else 1
-        logits, elbos = map_rows(lambda batch: _route(self.network, chunk, stack, size, batch), x)
+        stack = self._stack(size > len(self.frozen))
+        logits, elbos = map_rows(functools.partial(_route, self.network, (stack, size)), x)
         classes = np.where(np.asarray(stack.seen)[:size], np.arange(self.network.num_classes), -1)
         return Scores.from_components(elbos[:, :size], logits[:, :size], classes)
 
     def generate(self, count: int) -> np.ndarray:
         size = self.num_components
         draw = functools.partial(self.network.apply, key=self._key, count=count, method=Component.generate)
-        return np.asarray(map_stack(draw, self._stack(size > len(self.frozen)).variables, size, chunk=1))[
-            :size
-        ]
+        return np.asarray(map_stack(draw, self._stack(size > len(self.frozen)).variables, size))[:size]
 
     def parts(self) -> Parts:
         frozen = {f"{PART_PREFIX}{i}": weights for i, weights in enumerate(self.frozen)}

@@ -18,7 +18,7 @@ def test_patch_features_match_float64():
     patches = np.array([image[i : i + 6, j : j + 6].ravel() for i in range(7) for j in range(9)])
     patches -= patches.mean(1, keepdims=True)
     patches /= np.sqrt(patches.var(1, keepdims=True) + state["floor"])
-    responses = patches @ state["filters"] - state["offsets"]
+    responses = patches @ state["filters"].reshape(-1, 16) - state["offsets"]
     expected = np.sqrt(state["pooling"] @ np.maximum(np.c_[responses, -responses] - 1, 0))
     assert responses.std() == pytest.approx(1, abs=0.1)
     np.testing.assert_allclose(backbone(PIXELS[:1])[0], expected.ravel(), atol=2e-3)

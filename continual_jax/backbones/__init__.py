@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import flax.linen as nn
@@ -11,19 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, digest, map_rows
+from continual_jax.arrays import PyTree, digest, in_threads, joined, map_rows
 from continual_jax.backbones import patches
 from continual_jax.backbones.cache import cached_rows
 from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.weights import load_weights
+from continual_jax.devices import on_cpu, parallel, replicate
 from continual_jax.limits import MAX_MAGNITUDE, SMALL_SIDE
-from continual_jax.networks import MLP, forward
+from continual_jax.networks import MLP, infer
 from continual_jax.settings import BackboneConfig, Config
 
 #: How many of the stream's first samples a backbone is fitted on.
 FITTING_SAMPLES = 500
 # Part of the feature cache's key: raise it when a network's arithmetic or preprocessing changes.
 _REVISION = 1
+# Hosts extract their shares apart from each other.
+_forward = parallel(infer, local=True)
 
 
 def choose_backbone(shape: tuple[int, ...], config: Config) -> str:
@@ -148,9 +150,13 @@ class Backbone:
     @functools.cached_property
     def _variables(self) -> PyTree:
         if not self._weights_source or self._network is None:
-            return jax.device_put(self.state.get("network", {}))
+            return self.state.get("network", {})
         template = jax.eval_shape(self._network.init, jax.random.key(0), self._probe)
-        return jax.device_put(load_weights(self._weights_source, template))
+        return load_weights(self._weights_source, template)
+
+    @functools.cached_property
+    def _on_devices(self) -> PyTree:
+        return replicate(self.state.get("patches") or self._variables, local=True)
 
     @functools.cached_property
     def _weights_hash(self) -> str:
@@ -189,7 +195,7 @@ class Backbone:
             return math.prod(self.shape)
         if "probe" in self.state:
             return self.state["probe"].shape[1]
-        return jax.eval_shape(self._extract, self._probe).shape[1]
+        return self._extract(self._probe).shape[1]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Checked inputs -> `[N,D]` float32 features."""
@@ -223,16 +229,18 @@ class Backbone:
         def extract(batch: np.ndarray) -> jax.Array:
             return self._extract(self._scaled(batch).astype(np.float32, copy=False))
 
-        if self.config.name not in RECIPES or jax.default_backend() != "cpu":
-            return map_rows(extract, x, 256 if self.config.name in RECIPES else 512)
-        # On a CPU small batches stay in cache, and a second stream fills the gaps between a network's layers.
-        halves = [half for half in np.split(x, [-(-len(x) // 16) * 8]) if len(half)]
-        with ThreadPoolExecutor(2) as pool:
-            return np.concatenate(list(pool.map(lambda half: map_rows(extract, half, 8), halves)))
+        devices, name = jax.local_device_count(), self.config.name
+        if not on_cpu() or devices > 1 or (name not in RECIPES and name != "patches"):
+            return map_rows(extract, x, 256 * devices)
+        # On a CPU small batches stay in cache.
+        size = 128 if name == "patches" else 8
+        batches = [x[start : start + size] for start in range(0, len(x), size)]
+        smallest = size if len(x) > size else 1
+        return joined(in_threads(lambda batch: map_rows(extract, batch, size, smallest), batches))
 
     def _extract(self, x: np.ndarray) -> jax.Array:
         if "patches" in self.state:
-            return patches.apply(self.state["patches"], x, self.config.mirror)
+            return patches.apply(self.config.mirror, self._on_devices, x)
         if self._network is None:
             return jnp.asarray(self.custom(x), jnp.float32).reshape(len(x), -1)
-        return forward(self._network, self._variables, x)
+        return _forward(self._network, self._on_devices, x)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, map_rows, matmul
+from continual_jax.arrays import PyTree, map_in_chunks, map_rows, matmul
+from continual_jax.devices import on_cpu, parallel
 from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
 from continual_jax.settings import BackboneConfig
 
@@ -45,19 +46,17 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     filters /= np.sqrt((drawn.T * filters).sum(0)) + _TINY
     filters /= ((patches[:5000] - mean) @ filters).std() + _TINY
 
-    pixels = np.arange(images[0].size, dtype=np.int32).reshape(images.shape[1:])
-    places = np.lib.stride_tricks.sliding_window_view(pixels, (size, size), axis=(0, 1))
-    rows, columns = (_pooling(n, min(config.grid, n)) for n in places.shape[:2])
+    rows, columns = (_pooling(n, min(config.grid, n)) for n in windows.shape[1:3])
     variables = {
         "floor": floor,
-        "filters": filters,
+        # A filter that sums to 0 sees a patch without its mean.
+        "filters": (filters - filters.mean(0)).reshape(size, size, -1, count),
         "offsets": mean @ filters,
         "pooling": np.kron(rows, columns),
     }
     variables = {name: np.asarray(value, np.float32) for name, value in variables.items()}
-    variables["places"] = places.transpose(0, 1, 3, 4, 2).reshape(-1, len(mean))
     if config.channels < 2 * count:
-        cells = map_rows(functools.partial(apply, variables, mirror=config.mirror), images)
+        cells = map_rows(functools.partial(apply, config.mirror, variables), images)
         cells = cells.reshape(-1, 2 * count)
         cells -= cells.mean(0)
         basis = np.linalg.eigh(cells.T @ cells)[1]
@@ -74,23 +73,45 @@ def _pooling(positions: int, cells: int) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
-@functools.partial(jax.jit, static_argnames="mirror")
-def apply(variables: PyTree, images: jax.Array, mirror: bool) -> jax.Array:
+@functools.partial(parallel, local=True)
+def apply(mirror: bool, variables: PyTree, images: jax.Array) -> jax.Array:
     """`[N,H,W,C]` images -> `[N,D]` features."""
+    filters = variables["filters"]
 
-    def encode(image: jax.Array) -> jax.Array:
-        patches = image.ravel()[variables["places"]]
-        patches -= patches.mean(1, keepdims=True)
-        patches *= jax.lax.rsqrt((patches**2).mean(1, keepdims=True) + variables["floor"])
-        responses = matmul(patches, variables["filters"]) - variables["offsets"]
+    def pool(view: tuple[jax.Array, jax.Array]) -> jax.Array:
+        image, gains = view
+        responses = jax.lax.conv_general_dilated(
+            image[None],
+            filters,
+            (1, 1),
+            "VALID",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision="highest",
+        )
+        responses = responses.reshape(len(gains), -1) * gains[:, None] - variables["offsets"]
         signs = [matmul(variables["pooling"], jax.nn.relu(r - _THRESHOLD)) for r in (responses, -responses)]
         return jnp.sqrt(jnp.concatenate(signs, 1))
 
-    def features(image: jax.Array) -> jax.Array:
-        return (encode(image) + encode(image[:, ::-1])) / 2 if mirror else encode(image)
+    def encode(images: jax.Array) -> jax.Array:
+        gains = jax.lax.rsqrt(_patch_variances(images, len(filters)) + variables["floor"])
+        # One image's responses fit a CPU's cache.
+        return map_in_chunks(pool, (images, gains.reshape(len(images), -1)), 1 if on_cpu() else 256)
 
-    # One image's responses fit a CPU's cache.
-    cells = jax.lax.map(features, images, batch_size=None if jax.default_backend() == "cpu" else 256)
+    images -= images.mean((1, 2, 3), keepdims=True)
+    cells = (encode(images) + encode(images[:, :, ::-1])) / 2 if mirror else encode(images)
     if "channels" in variables:
         cells = matmul(cells, variables["channels"])
     return cells.reshape(len(images), -1)
+
+
+def _patch_variances(images: jax.Array, size: int) -> jax.Array:
+    def windows(side: int) -> np.ndarray:
+        return sum(np.eye(side - size + 1, side, shift, np.float32) for shift in range(size)) / np.float32(
+            size
+        )
+
+    def means(values: jax.Array) -> jax.Array:
+        rows, columns = map(windows, values.shape[1:3])
+        return jnp.einsum("nhw,ih,jw->nij", values.mean(3), rows, columns, precision="highest")
+
+    return jnp.maximum(means(images**2) - means(images) ** 2, 0)

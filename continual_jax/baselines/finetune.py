@@ -11,6 +11,7 @@ import numpy as np
 
 from continual_jax.arrays import PyTree, pad_rows
 from continual_jax.baselines.base import Baseline
+from continual_jax.devices import replicate
 from continual_jax.networks import MLP, Classifier, cross_entropy, forward, widen
 from continual_jax.settings import Config, setting
 from continual_jax.training import TrainState, adam_step, check_finite, init_state
@@ -57,7 +58,7 @@ class FineTune(Baseline):
             yield pad_rows(x[start : start + size], size), pad_rows(y[start : start + size], size, -1)
 
     def train(self, saved: PyTree, batches: PyTree, seen: np.ndarray, decay: float = 1.0) -> PyTree:
-        state = jax.tree.map(jnp.array, TrainState(**widen(saved, len(seen))))
+        state = replicate(jax.tree.map(jnp.array, TrainState(**widen(saved, len(seen)))))
         network, centre, spread = self.network, self.state["centre"], self.state["spread"]
         for x, y in batches:
             seen = seen | np.isin(np.arange(len(seen)), y)

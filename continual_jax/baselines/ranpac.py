@@ -39,7 +39,7 @@ class RanPAC(Baseline):
         state, classes = self.state, np.arange(len(self.state["counts"]))
         for start in range(0, len(x), 4096):
             lifted = np.asarray(_lift(x[start : start + 4096], state["centre"], state["projection"]))
-            state["gram"] = add_outer_products(state["gram"], lifted)
+            state["gram"] = add_outer_products(state["gram"], [lifted])
             members = np.asarray(classes[:, None] == y[start : start + 4096], np.float32)
             state["sums"] = pad_rows(state["sums"], len(classes)) + members @ lifted
 

@@ -30,7 +30,7 @@ class StreamingLDA(NearestMean):
         counts = self.state["counts"]
         means = pad_rows(self.state["means"], len(counts))
         rows = [scatter_rows(x[rows], means[c], counts[c]) for c, rows in rows_by_value(y).items()]
-        self.state["scatter"] = add_outer_products(self.state["scatter"], np.concatenate(rows))
+        self.state["scatter"] = add_outer_products(self.state["scatter"], rows)
         super().update(x, y)
 
     def solve(self) -> Callable[[np.ndarray], jax.Array]:
