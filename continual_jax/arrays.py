@@ -70,7 +70,9 @@ def joined(blocks: Sequence[np.ndarray]) -> np.ndarray:
 
 def padded_batches(x: np.ndarray, batch_size: int, smallest: int = 1) -> Iterator[tuple[np.ndarray, int]]:
     """Yields zero-padded batches of `x`, each with its number of real rows."""
-    size = min(batch_size, max(smallest, 1 << (len(x) - 1).bit_length()))
+    # Padding a few rows costs less than compiling another shape.
+    size = bucket(len(x)) if len(x) > 64 else 1 << (len(x) - 1).bit_length()
+    size = min(batch_size, max(smallest, size))
     for start in range(0, len(x), size):
         batch = x[start : start + size]
         yield pad_rows(batch, size), len(batch)

@@ -1,11 +1,12 @@
 """Spreads work over devices, and over hosts once they have joined.
 
 Joined hosts all run the same program on the same stream. Each reads a share of the inputs, and one writes.
-With one device, everything here leaves its arguments as they are.
+With one device nothing is sharded, so a laptop pays nothing for this.
 """
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -136,6 +137,13 @@ def highest(tree: Any) -> Any:
     if num_hosts() == 1:
         return tree
     return jax.tree.map(lambda values: values.max(0), multihost_utils.process_allgather(tree))
+
+
+def require_same(text: str, message: str) -> None:
+    """Raises a `ValueError` unless every host has the same `text`."""
+    checksum = zlib.crc32(text.encode()) >> 1
+    if np.sum(highest(np.array([checksum, -checksum], np.int32))):
+        raise ValueError(message)
 
 
 def by_shares(function: Callable[[slice], np.ndarray], count: int) -> np.ndarray:

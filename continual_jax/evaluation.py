@@ -1,5 +1,6 @@
 """Measures a model on a stream's test tasks."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from continual_jax.streams import Stream
 
 # How many of a task's training samples find the component that stands for the task.
 _PROBES = 128
+_TEST_SAMPLE = 2048
 
 
 class Evaluation:
@@ -23,8 +25,21 @@ class Evaluation:
 
     def features(self, task: int) -> np.ndarray:
         if task not in self._features:
-            self._features[task] = self.model.features(self.stream.tests[task].batches())
+            self._features[task] = self.model.stream_features(self.stream.tests[task])
         return self._features[task]
+
+    @functools.cached_property
+    def test_sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The features and class numbers of evenly spaced test samples, from all tasks."""
+        tasks = [task for task, test in enumerate(self.stream.tests) if len(test)]
+        if not tasks:
+            return np.zeros((0, self.model.backbone.dimension), np.float32), np.zeros(0, np.int32)
+        step = -(-sum(map(len, self.stream.tests)) // _TEST_SAMPLE)
+        x, y = (
+            np.concatenate([column(task)[::step] for task in tasks])
+            for column in (self.features, self._labels)
+        )
+        return x, y
 
     def _labels(self, task: int) -> np.ndarray:
         return self.model.class_numbers(self.stream.tests[task].y)
@@ -73,7 +88,7 @@ class Evaluation:
         probes = next((samples[:_PROBES] for t, samples in self.stream.stages if t == task), None)
         component = 0
         if probes is not None:
-            probe_scores = self.model.learner.scores(self.model.features(probes.batches()))
+            probe_scores = self.model.learner.scores(self.model.stream_features(probes))
             component = metrics.best_component(probe_scores, self.model.class_numbers(probes.y), classes)
         return (
             metrics.accuracy(scores, labels),

@@ -1,6 +1,6 @@
 """One run: feeds a stream to a learner, evaluates it, and keeps a checkpoint to resume from."""
 
-import dataclasses
+import contextlib
 import importlib.metadata
 import json
 import logging
@@ -17,33 +17,17 @@ from etils import epath
 from continual_jax.arrays import digest
 from continual_jax.backbones import FITTING_SAMPLES
 from continual_jax.data import Dataset, load_dataset
-from continual_jax.evaluation import Evaluation
-from continual_jax.interrupts import Interrupted, deferred_signals, stop_if_asked
+from continual_jax.devices import failing_together, is_writer, num_hosts, require_same
 from continual_jax.learner import Learner
 from continual_jax.model import Model
-from continual_jax.scalars import ScalarLog
 from continual_jax.settings import Config
 from continual_jax.store import Store, write_text
 from continual_jax.streams import Stream, make_stream
+from continual_jax.trainer import Position, Trainer
 
 RESULTS = "results.json"
 _LOG = logging.getLogger(__name__)
-_CHUNK = 2048
 _LIBRARIES = ("continual-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-
-
-@dataclasses.dataclass
-class Position:
-    """How far a run has come. It is saved in the manifest, in the same step as the model."""
-
-    data: str
-    #: Whether the run began with a saved model.
-    continued: bool
-    stage: int = 0
-    offset: int = 0
-    events: int = 0
-    seconds: float = 0.0
-    matrix: list[list[float | None]] = dataclasses.field(default_factory=list)
 
 
 def run(
@@ -92,20 +76,25 @@ def run(
         workdir = f"runs/{learner_type.name}-{digest(identity)[:8]}"
     store = Store(workdir)
 
-    with store.locked():
-        model, position = _open(learner_type, config, stream, store, source, position)
-        results_path = store.folder / RESULTS
-        if position.stage == len(stream.stages) and results_path.exists():
+    results_path = store.folder / RESULTS
+    with contextlib.ExitStack() as stack:
+        with failing_together():
+            stack.enter_context(store.locked())
+            model, position = _open(learner_type, config, stream, store, source, position)
+            finished = position.stage == len(stream.stages) and results_path.exists()
+        state = json.dumps([config.flat(), position.data, position.stage, position.offset, finished])
+        require_same(state, "the hosts differ in their settings, data or checkpoint: give them one workdir")
+        if finished:
             on_note("This run has already finished.")
             return json.loads(results_path.read_text())
-        results_path.unlink(missing_ok=True)
+        if is_writer():
+            results_path.unlink(missing_ok=True)
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
         model.backbone.cache_dir = cache_dir
-        evaluation = Evaluation(model, stream)
-        trainer = _Trainer(model, stream, store, position, started - position.seconds, checkpoint_seconds)
-        trainer.train(evaluation, on_progress)
+        trainer = Trainer(model, stream, store, position, started - position.seconds, checkpoint_seconds)
+        trainer.train(on_progress)
 
-        results = {"method": learner_type.name, **evaluation.summary(position.matrix)}
+        results = {"method": learner_type.name, **trainer.evaluation.summary(position.matrix)}
         if untrained := results["untrained_test_samples"]:
             on_note(f"{untrained} test samples are of classes that were never trained. They count as wrong.")
         results |= {
@@ -120,10 +109,17 @@ def run(
             "config": config.flat(),
             "versions": {"python": platform.python_version()}
             | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-            "hardware": f"{jax.device_count()} × {jax.devices()[0].device_kind}, {os.cpu_count()} cores",
+            "hardware": describe_hardware(),
         }
-        write_text(results_path, json.dumps(results, indent=1))
+        with failing_together():
+            if is_writer():
+                write_text(results_path, json.dumps(results, indent=1))
     return results
+
+
+def describe_hardware() -> str:
+    hosts = f", on each of {num_hosts()} hosts" if num_hosts() > 1 else ""
+    return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}, {os.cpu_count()} cores{hosts}"
 
 
 def _locate(dataset: str) -> str:
@@ -183,66 +179,3 @@ def _refuse_other_settings(store: Store, learner_type: type[Learner], settings: 
         if saved[name] != value
     ]:
         raise ValueError(f"{store.folder} holds a model with a different config: {'; '.join(changes)}")
-
-
-class _Trainer:
-    """Walks through the stages from `position`, and saves between steps."""
-
-    def __init__(
-        self,
-        model: Model,
-        stream: Stream,
-        store: Store,
-        position: Position,
-        started: float,
-        interval: float | None,
-    ) -> None:
-        self.model, self.stream, self.store, self.position = model, stream, store, position
-        self.started, self.interval = started, interval
-        self.saving_seconds = 0.0
-        self._next_save = time.monotonic() + (30 if interval is None else interval)
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.started
-
-    def train(self, evaluation: Evaluation, on_progress: Callable[[int, int], None]) -> None:
-        position, stages = self.position, self.stream.stages
-        ends = np.cumsum([0] + [len(samples) for _, samples in stages]).tolist()
-        rows = np.linspace(len(stages) - 1, 0, min(len(stages), self.model.config.stream.evaluations)).round()
-        with ScalarLog(self.store.folder, position.events) as self.log, deferred_signals():
-            try:
-                while position.stage < len(stages):
-                    samples, done = stages[position.stage].samples, ends[position.stage] + position.offset
-                    on_progress(done, ends[-1])
-                    if position.offset < len(samples):
-                        step = samples[position.offset :][: _CHUNK if self.model.learner.task_free else None]
-                        events = self.model.learn(self.model.features(step.batches()), step.y)
-                        self.model.learner.end_task()
-                        position.offset += len(step)
-                        self.log.write([{"samples": done + len(step)} | event for event in events])
-                    else:
-                        unmeasured: list[float | None] = [None] * len(self.stream.tests)
-                        row = evaluation.row(position.stage) if position.stage in rows else unmeasured
-                        position.matrix.append(row)
-                        position.stage, position.offset = position.stage + 1, 0
-                        if measured := [value for value in row if value is not None]:
-                            self.log.write(
-                                [{"samples": done, "mean_task_accuracy": float(np.mean(measured))}]
-                            )
-                    if time.monotonic() >= self._next_save:
-                        self._save()
-                    stop_if_asked()
-            except Interrupted:
-                if position.stage or position.offset:
-                    self._save()
-                raise
-            self._save()
-
-    def _save(self) -> None:
-        before = time.monotonic()
-        self.position.seconds, self.position.events = self.seconds, self.log.flush()
-        self.model.save(self.store, {"run": dataclasses.asdict(self.position)})
-        cost = time.monotonic() - before
-        self.saving_seconds += cost
-        self._next_save = time.monotonic() + (max(30, 40 * cost) if self.interval is None else self.interval)

@@ -34,6 +34,15 @@ class Learner(Protocol):
     def holds_raw_samples(self) -> bool:
         """Whether `parts` would contain training samples or their features, one by one."""
 
+    @property
+    def tracks_risks(self) -> bool:
+        """Whether a run should log `risks` as it goes."""
+        return False
+
+    def risks(self, x_test: np.ndarray, y_test: np.ndarray) -> Event:
+        """The method's risks and bounds as they stand."""
+        return {}
+
     def learn(self, x: np.ndarray, y: np.ndarray) -> list[Event]:
         """Learns from the next samples of the stream."""
 

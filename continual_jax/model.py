@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from continual_jax.arrays import joined
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
 from continual_jax.data import Inputs, in_batches
+from continual_jax.devices import by_shares
 from continual_jax.learner import Event, Learner, Parts
 from continual_jax.limits import MAX_FEATURES, check_classes, check_limit
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
 from continual_jax.store import Store
+from continual_jax.streams import Samples
 
 
 @dataclasses.dataclass
@@ -109,7 +112,11 @@ class Model:
             self.backbone, self.learner, self._behind = fresh.backbone, fresh.learner, False
 
     def features(self, batches: Iterable[np.ndarray]) -> np.ndarray:
-        return np.concatenate([self.backbone(x) for x in batches])
+        return joined([self.backbone(x) for x in batches])
+
+    def stream_features(self, samples: Samples) -> np.ndarray:
+        """The features of part of a stream. Joined hosts each read and extract a share."""
+        return by_shares(lambda share: self.features(samples[share].batches()), len(samples))
 
     def scores(self, x: Inputs) -> Iterator[Scores]:
         """Scores inputs in batches, because scores hold a value for every component and class."""

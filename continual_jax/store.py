@@ -16,9 +16,10 @@ import jax
 import numpy as np
 from etils import epath
 from flax import serialization, traverse_util
-from orbax.checkpoint import v1 as ocp
+from orbax import checkpoint as ocp
 
 from continual_jax.arrays import PyTree, digest
+from continual_jax.devices import is_writer
 from continual_jax.learner import Parts
 
 FORMAT = "continual-jax"
@@ -41,6 +42,18 @@ def _is_local(path: epath.Path) -> bool:
     return "://" not in str(path)
 
 
+def _checkpointer() -> ocp.Checkpointer:
+    """Parts are whole NumPy arrays, so a host reads and writes them alone.
+
+    Orbax's `v1.save` would wait for every other host, whatever its options.
+    """
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
+
+
 class Store:
     """Reads and writes one model folder."""
 
@@ -55,9 +68,10 @@ class Store:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other writers out. A bucket has no locks, so there it does nothing."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if is_writer():
+            self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
-            if _is_local(self.folder):
+            if is_writer() and _is_local(self.folder):
                 try:
                     stack.enter_context(
                         filelock.FileLock(self.folder / ".lock", timeout=0, is_singleton=True)
@@ -87,6 +101,8 @@ class Store:
 
     def save(self, description: dict[str, Any], parts: Parts) -> None:
         """Writes the parts that are not there yet, then the manifest, and then drops unused parts."""
+        if not is_writer():
+            return
         with self.locked():
             if self.exists():
                 self.manifest()  # Refuses to replace a file that is not ours.
@@ -107,7 +123,7 @@ class Store:
         if path.exists() and not self._is_whole(name, folder):
             path.rmtree()
         if not path.exists():
-            ocp.save(path, traverse_util.flatten_dict(tree, sep="."))
+            _checkpointer().save(path, traverse_util.flatten_dict(tree, sep="."))
         self._saved[name] = part, folder
         return folder
 
@@ -123,7 +139,7 @@ class Store:
         if not _PART_FOLDER.fullmatch(folder) or not path.exists():
             raise ValueError(f"the model's part {name} is missing: there is no {path}")
         try:
-            tree = traverse_util.unflatten_dict(ocp.load(path), sep=".")
+            tree = traverse_util.unflatten_dict(_checkpointer().restore(path), sep=".")
         except Exception as error:  # Orbax and TensorStore report damage in many ways.
             raise ValueError(f"the model's part {name} is damaged: cannot read {path}") from error
         if folder != f"{name}.{digest(tree)}":

@@ -44,7 +44,7 @@ def fit_pool(
     config: PoolConfig,
     choice: Choice | None,
 ) -> FittedPool:
-    """Fits the metric and the weights. The bandwidth and the temperature are tuned unless `choice` has them."""
+    """Fits the metric and the weights. The bandwidth and temperature are tuned unless `choice` is given."""
     # A stable sort, so that a restored pool, which is read owner by owner, gives the same table.
     groups = sorted(anchors, key=lambda group: group[0])
     owners, labels = np.array(groups, np.int32).T

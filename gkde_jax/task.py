@@ -63,7 +63,7 @@ def train_task(
         anchors, epoch = replicate(fresh_anchors()), []
         for rows, real in shuffled_batches(rng, len(x), config.batch_size):
             stop_if_asked()
-            batch = x[rows], labels[rows], real
+            batch = replicate((x[rows], labels[rows], real))
             state, loss = _train_step(encoder, config.loss, state, key, batch, anchors, priors, rates)
             epoch.append(loss)
         losses.append(float(np.mean(jax.device_get(epoch))))

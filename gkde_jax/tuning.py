@@ -81,7 +81,8 @@ def choose(
     points, counts, groups, kept_labels = (pad_rows(a[kept], size) for a in (points, counts, groups, labels))
     subset = AnchorTable(points, counts, groups, means, kept_labels)
     rarity = class_rarity(subset, num_classes)
-    truth, trials = labels[held][rows], []
+    truth = labels[held][rows]
+    trials: list[tuple[float, float, float, float, jax.Array]] = []
     for shrinkage in shrinkages:
         if trials and not _worth_trying(shrinkage, min(trials, key=lambda trial: trial[0])[:2]):
             continue

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from continual_jax import experiment
+from continual_jax.devices import join_hosts
 from continual_jax.learner import Learner
 from continual_jax.settings import BACKBONES, SCENARIOS, Config, walk
 from continual_jax.store import Store
@@ -30,6 +31,10 @@ flags.DEFINE_string("workdir", None, "Gets the model and results.json; a folder 
 flags.DEFINE_string("model", None, "A saved model to add this data to. It brings its own settings.")
 flags.DEFINE_string("cache_dir", f"{CACHE}/features", "Keeps pretrained features; empty for no cache.")
 flags.DEFINE_float("checkpoint_seconds", None, "The least time between checkpoints.", lower_bound=0)
+flags.DEFINE_bool("distributed", False, "Joins the hosts of a Slurm job, an MPI job or a TPU slice.")
+flags.DEFINE_string("coordinator", None, "ADDRESS:PORT of host 0, to join hosts that have no such manager.")
+flags.DEFINE_integer("num_hosts", None, "With --coordinator, the number of hosts.")
+flags.DEFINE_integer("host_index", None, "With --coordinator, this host's number, from 0.")
 flags.DEFINE_bool("settings", False, "Lists what --config.NAME=VALUE can set, with the values for this run.")
 
 _SHORTHANDS = {
@@ -74,6 +79,9 @@ def run_training(
         config_flags.DEFINE_config_dataclass("config", config, sys_argv=argv)
 
     def main() -> None:
+        hosts = FLAGS.coordinator, FLAGS.num_hosts, FLAGS.host_index
+        if FLAGS.distributed or hosts != (None, None, None):
+            join_hosts(*hosts)
         config = _config(learner_type())
         if FLAGS.settings:
             for name, owner, field in walk(config):

@@ -5,6 +5,7 @@ from helpers import accuracy, blobs, new_model, scores, teach, trained
 from scipy.special import logsumexp, softmax
 
 from gkde_jax.anchors import draw_anchor_rows
+from gkde_jax.bank import ModelBank, stack_log_density
 
 TASKS = [[0, 1, 2], [3], [4, 5]]
 
@@ -21,11 +22,14 @@ def task_log_densities(task, x, h):
     )
 
 
-def test_the_stacked_bank_follows_equations_1_6_7_and_8():
+# Most kernels underflow at the narrow bandwidth.
+@pytest.mark.parametrize("bandwidth", [0.5, 0.17, 0.05])
+def test_the_stacked_bank_follows_equations_1_6_7_and_8(bandwidth):
     data = blobs()
     keep = (data.y_train != 0) | (np.arange(len(data.y_train)) % 4 == 0)
     data = type(data)(data.x_train[keep], data.y_train[keep], data.x_test, data.y_test)
     model = trained("gkde-paper", data, TASKS)
+    model.config.bandwidth = bandwidth
     tasks, got = model.learner.tasks, scores(model, data.x_test)
     log_k = [task_log_densities(task, data.x_test, model.config.bandwidth) for task in tasks]
     route = np.stack([k.max(1) for k in log_k], 1)
@@ -34,7 +38,7 @@ def test_the_stacked_bank_follows_equations_1_6_7_and_8():
     for t, task in enumerate(tasks):
         expected[:, task.classes] = softmax(route, 1)[:, [t]] * posteriors[t]
     assert tasks[0].priors.min() < 0.2
-    np.testing.assert_allclose(got.route, route, atol=1e-4)
+    np.testing.assert_allclose(got.route, route, atol=1e-5 / bandwidth**2)
     np.testing.assert_allclose(got.probabilities(), expected, atol=1e-4)
     assert got.predict().tolist() == [
         tasks[t].classes[posteriors[t][i].argmax()] for i, t in enumerate(route.argmax(1))
@@ -66,3 +70,14 @@ def test_anchors_repeat_only_in_a_class_that_is_too_small():
     rows = draw_anchor_rows(np.random.default_rng(0), labels, 2, 8)
     assert (labels[rows] == [[0], [1]]).all()
     assert len(set(rows[0])) == 8
+
+
+def test_more_tasks_need_no_compilation():
+    data = blobs()
+    model = trained("gkde-paper", data, TASKS)
+    few, before = scores(model, data.x_test), stack_log_density._cache_size()
+    many = ModelBank(model.learner.encoder, model.learner.tasks * 11, model.config.bandwidth).scores(
+        data.x_test
+    )
+    assert stack_log_density._cache_size() == before
+    np.testing.assert_allclose(many.route, np.tile(few.route, 11), rtol=1e-6)

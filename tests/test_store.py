@@ -67,7 +67,7 @@ def test_a_full_disk_leaves_the_old_model(saved, monkeypatch, failing):
 
     model = task(GKDEClassifier.load(saved), 2)
     with monkeypatch.context() as patch:
-        patch.setattr(*((store.ocp, "save") if failing == "part" else (store.os, "fsync")), full)
+        patch.setattr(*((store.ocp.Checkpointer, "save") if failing == "part" else (store.os, "fsync")), full)
         with pytest.raises(OSError, match="No space"):
             model.save(saved)
     assert len(GKDEClassifier.load(saved).classes_) == 4

@@ -106,9 +106,7 @@ def apply(mirror: bool, variables: PyTree, images: jax.Array) -> jax.Array:
 
 def _patch_variances(images: jax.Array, size: int) -> jax.Array:
     def windows(side: int) -> np.ndarray:
-        return sum(np.eye(side - size + 1, side, shift, np.float32) for shift in range(size)) / np.float32(
-            size
-        )
+        return np.mean([np.eye(side - size + 1, side, shift, np.float32) for shift in range(size)], axis=0)
 
     def means(values: jax.Array) -> jax.Array:
         rows, columns = map(windows, values.shape[1:3])

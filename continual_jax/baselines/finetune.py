@@ -62,9 +62,8 @@ class FineTune(Baseline):
         network, centre, spread = self.network, self.state["centre"], self.state["spread"]
         for x, y in batches:
             seen = seen | np.isin(np.arange(len(seen)), y)
-            state, loss = _step(
-                network, state, (x - centre) / spread, y, seen, decay * self.config.learning_rate
-            )
+            x, y, classes = replicate(((x - centre) / spread, y, seen))
+            state, loss = _step(network, state, x, y, classes, decay * self.config.learning_rate)
         check_finite(loss)
         return state._asdict()
 

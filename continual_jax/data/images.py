@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
+from continual_jax.devices import by_shares
 from continual_jax.limits import MAX_FILE_PIXELS, SMALL_SIDE
 
 T = TypeVar("T")
@@ -45,26 +46,31 @@ class Images:
         `shape` is what to decode to. It may be just a height and a width, and the default suits the files.
         """
 
-        def inspect(row: int) -> tuple[bytes, tuple[int, int], bool]:
+        def inspect(row: int) -> list[int]:
             name, data = read(row)
             with _opened(name, data) as image:
                 sideways = image.format != "PNG" and image.getexif().get(0x0112, 1) > 4
                 size = image.size if sideways else image.size[::-1]
                 grey = image.mode in _GREY_MODES
                 image.verify()
-            return hashlib.sha256(data).digest()[:16], size, grey
+            return [*size, grey, *hashlib.sha256(data).digest()[:16]]
 
-        hashes, sizes, greys = zip(*_in_parallel(inspect, range(count), 256), strict=True)
+        facts = by_shares(
+            lambda share: np.array([*_in_parallel(inspect, range(count)[share], 256)], np.int32), count
+        )
+        sizes, greys, hashes = facts[:, :2], facts[:, 2], facts[:, 3:].astype(np.uint8)
         if shape is None:
             small = np.median(np.max(sizes, axis=1)) <= SMALL_SIDE
-            shape = collections.Counter(sizes).most_common(1)[0][0] if small else (PHOTO_SIDE,) * 2
+            shape = (
+                collections.Counter(map(tuple, sizes.tolist())).most_common(1)[0][0]
+                if small
+                else (PHOTO_SIDE,) * 2
+            )
         if len(shape) == 2:
             shape = (*shape, 1 if all(greys) else 3)
         if len(shape) != 3 or shape[2] not in (1, 3):
             raise ValueError(f"the model takes samples of shape {shape}, not image files")
-        return cls(
-            read, np.arange(count), np.frombuffer(b"".join(hashes), np.uint8).reshape(count, 16), shape
-        )
+        return cls(read, np.arange(count), hashes, shape)
 
     @property
     def shape(self) -> Shape:

@@ -1,0 +1,49 @@
+"""Runs that `test_devices.py` repeats on several devices and hosts. No size in them divides by four."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from helpers import blobs, configure
+
+from continual_jax import devices, experiment
+from continual_jax.data import images
+from continual_jax.networks import MLP
+from continual_jax.training import adam_step, init_state
+
+PATCHES = {"backbone.filters": 8, "stream.num_tasks": 2}
+HEADS = {"batch_size": 30, "epochs": 2, "stream.num_tasks": 3}
+#: Each run's variant and overrides, and whether it reads the image folder.
+RUNS = {
+    "patches": ("gkde", PATCHES, True),
+    "heads": ("gkde-paper", HEADS, False),
+    "trunks": ("gkde-paper", HEADS | {"backbone.name": "mlp", "backbone.width": 16}, False),
+    "neural": ("oddl-paper", {"batch_size": 30, "steps": 2, "stream.num_tasks": 3}, False),
+}
+DATA = blobs(size=41, test_size=11)
+
+
+def run_all(folder, output):
+    for name, (variant, overrides, reads_images) in RUNS.items():
+        kind, config = configure(variant, **overrides, **{"stream.evaluations": 1})
+        experiment.run(kind, config, folder if reads_images else DATA, Path(output, name))
+
+
+def training_sums_over_devices():
+    network, key, x = MLP((4,)), jax.random.key(0), np.ones((30, 3), np.float32)
+    step = jax.jit(lambda state, x: adam_step(network, state, key, x, lambda z: z.mean(), 0.1))
+    return (
+        "all-reduce" in step.lower(*devices.replicate((init_state(network, key, x), x))).compile().as_text()
+    )
+
+
+if __name__ == "__main__":
+    folder, output, *hosts = sys.argv[1:]
+    if hosts:
+        devices.join_hosts(hosts[0], 2, int(hosts[1]))
+    decode, decoded = images.decode, []
+    images.decode = lambda *arguments: decoded.append(1) or decode(*arguments)
+    run_all(folder, output)
+    assert training_sums_over_devices()
+    print(len(decoded), len(devices.shard(np.zeros(5)).sharding.device_set))
