@@ -22,7 +22,9 @@ class ODDLConfig(Config):
         "Which samples leave. diverse is ODDL-S; balanced is ODDL-S within the largest classes.",
         choices=("oldest", "random", "diverse", "balanced"),
     )
-    max_components: int = setting(256, "At this many, the last component keeps learning.", least=2, most=4096)
+    max_components: int = setting(
+        256, "At this many, the last one keeps learning; 1 is a single model.", least=1, most=4096
+    )
 
     pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
     buffer_size: int = setting(2048, "Evicted samples that gather before they become anchors.", least=1)
@@ -38,6 +40,7 @@ class ODDLConfig(Config):
     steps: int = setting(10, "Gradient steps in a round.", least=1)
     batch_size: int = setting(64, "Memory samples in a gradient step.", least=1)
     learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
+    track_risks: bool = setting(False, "Logs the paper's risks and bounds. It keeps raw samples to do so.")
 
     PAPER: ClassVar[Mapping[str, Any]] = {
         "components": "neural",
@@ -76,3 +79,5 @@ class ODDLConfig(Config):
             )
         if self.backbone.fine_tune and self.components == "kde":
             raise ValueError("backbone.fine_tune needs components=neural")
+        if self.track_risks and self.components == "kde":
+            raise ValueError("track_risks needs components=neural: the bounds are for frozen components")

@@ -18,6 +18,7 @@ from oddl_jax.memory import Memory, append, empty_memory, remove
 from oddl_jax.mixture import Mixture
 from oddl_jax.neural import NeuralMixture
 from oddl_jax.selection import select_leaving
+from oddl_jax.tracking import Labelled, RiskTracker
 
 
 class ODDL(Learner):
@@ -37,6 +38,7 @@ class ODDL(Learner):
         # The samples of a round that is not complete yet.
         self._x, self._y = np.zeros((0, backbone.dimension), np.float32), np.zeros(0, np.int32)
         self._settled: Mixture | None = None
+        self._tracker = RiskTracker(config.seed, backbone.dimension) if config.track_risks else None
 
     @property
     def num_components(self) -> int:
@@ -44,7 +46,16 @@ class ODDL(Learner):
 
     @property
     def holds_raw_samples(self) -> bool:
-        return bool(self.memory.size or len(self._y)) or self.mixture.holds_raw_samples
+        return bool(self.memory.size or len(self._y)) or self.mixture.holds_raw_samples or self.tracks_risks
+
+    @property
+    def tracks_risks(self) -> bool:
+        return self._tracker is not None
+
+    def risks(self, x_test: np.ndarray, y_test: np.ndarray) -> Event:
+        if self._tracker is None or not self.samples_seen:
+            return {}
+        return self._tracker.measure(self.mixture, self.memory, Labelled(x_test, y_test))
 
     def learn(self, x: np.ndarray, y: np.ndarray) -> list[Event]:
         self._settled = None
@@ -54,7 +65,10 @@ class ODDL(Learner):
         self._x, self._y = x[whole:].copy(), y[whole:]
         events = []
         for start in range(0, whole, size):
-            self._take(x[start : start + size], y[start : start + size])
+            rows = slice(start, start + size)
+            if self._tracker:
+                self._tracker.visit(x[rows], y[rows], self.samples_seen)
+            self._take(x[rows], y[rows])
             if int(self.memory.size) + size > self.config.memory_size:
                 events.append(self._expand_or_make_room())
         return events
@@ -72,8 +86,9 @@ class ODDL(Learner):
         config, mixture = self.config, self.mixture
         event: Event = {"samples": self.samples_seen}
         assess_key, select_key = _keys(config.seed, self.samples_seen % 2**31)
-        expand = not mixture.num_frozen
-        if not expand:
+        grows = config.max_components > 1
+        expand, diversity = grows and not mixture.num_frozen, np.zeros(config.memory_size, np.float32)
+        if grows and not expand:
             discrepancies, diversity = jax.device_get(mixture.assess(self.memory, assess_key))
             event["discrepancy"] = float(discrepancies.min())
             expand = bool(should_expand(discrepancies, config.threshold))
@@ -82,6 +97,8 @@ class ODDL(Learner):
             warnings.warn("ODDL is at max_components: the last one learns all that is new", stacklevel=2)
         if expand:
             mixture.expand(self.memory)
+            if self._tracker:
+                self._tracker.freeze(self.memory)
             leaving = np.ones(config.memory_size, bool)
         else:
             leaving = np.asarray(
@@ -114,7 +131,7 @@ class ODDL(Learner):
 
     def without_samples(self) -> "ODDL":
         twin = copy.copy(self)
-        twin.mixture, twin._settled = self._final().without_samples(), None
+        twin.mixture, twin._settled, twin._tracker = self._final().without_samples(), None, None
         twin.memory, twin._x, twin._y = empty_memory(*self.memory.x.shape), self._x[:0], self._y[:0]
         return twin
 
@@ -125,7 +142,8 @@ class ODDL(Learner):
             "round": Memory(pad_rows(self._x, size), pad_rows(self._y, size), np.asarray(len(self._y))),
             "samples_seen": np.asarray(self.samples_seen),
         }
-        return self.mixture.parts() | self._final().tuned() | {"memory": memory}
+        tracked = self._tracker.parts() if self._tracker else {}
+        return self.mixture.parts() | self._final().tuned() | {"memory": memory} | tracked
 
     def restore(self, parts: Parts) -> None:
         self.mixture.restore(parts)
@@ -134,6 +152,10 @@ class ODDL(Learner):
         self._x, self._y = np.array(x[:size]), np.array(y[:size])
         self.samples_seen = int(parts["memory"]["samples_seen"])
         self._final().restore_tuned(parts)
+        if self._tracker and "visited" in parts:
+            self._tracker.restore(parts)
+        else:
+            self._tracker = None  # An exported model has dropped the samples.
 
 
 @jax.jit

@@ -49,4 +49,4 @@ def remove(memory: Memory, leaving: Array) -> Memory:
 def sample(memory: Memory, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Draws `count` used rows, with replacement."""
     rows = jax.random.randint(key, (count,), 0, memory.size)
-    return jnp.take(memory.x, rows, 0), jnp.take(memory.y, rows)
+    return jnp.take(memory.x, rows, 0, mode="clip"), jnp.take(memory.y, rows, mode="clip")

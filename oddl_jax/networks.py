@@ -45,8 +45,12 @@ class VAE(nn.Module):
     #: The image's shape, if the inputs are pixels from 0 to 1. Colour images get convolutions.
     image: tuple[int, ...] | None
 
+    @property
+    def in_colour(self) -> bool:
+        return self.image is not None and self.image[2] == 3
+
     def setup(self) -> None:
-        colour = self.image if self.image and self.image[2] == 3 else None
+        colour = self.image if self.in_colour else None
         self.encoder = nn.Sequential(
             [ConvEncoder(colour) if colour else MLP((self.hidden,)), nn.Dense(2 * self.latent)]
         )

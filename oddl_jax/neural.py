@@ -10,7 +10,7 @@ import numpy as np
 
 from continual_jax.arrays import Array, PyTree, bucket, map_rows
 from continual_jax.backbones import Backbone
-from continual_jax.devices import highest, parallel, replicate
+from continual_jax.devices import highest, on_cpu, parallel, replicate
 from continual_jax.learner import Parts
 from continual_jax.networks import MLP, cross_entropy, widen
 from continual_jax.scores import Scores
@@ -36,27 +36,32 @@ def _outputs(network: Component, weights: Weights, x: Array) -> tuple[jax.Array,
     return jnp.where(weights.seen, logits, -jnp.inf), jnp.asarray(elbo)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def train_step(
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def train_steps(
     network: Component,
     batch_size: int,
+    count: int,
     state: TrainState,
     seen: jax.Array,
     memory: Memory,
     key: jax.Array,
     learning_rate: float,
 ) -> tuple[TrainState, jax.Array, jax.Array]:
-    """One step of the evaluator on the memory (Eq. 12, 13). Returns its state, its classes and the loss."""
+    """Steps of the evaluator on the memory (Eq. 12, 13). Returns its state, its classes and the losses."""
     seen = seen.at[memory.y].max(memory.used)
     batch_key, noise_key = jax.random.split(key)
-    x, y = sample(memory, jax.random.fold_in(batch_key, state.step), batch_size)
 
-    def loss(outputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-        logits, elbo = outputs
-        return (cross_entropy(logits, y, seen) - elbo).mean()
+    def step(state: TrainState, _: None) -> tuple[TrainState, jax.Array]:
+        x, y = sample(memory, jax.random.fold_in(batch_key, state.step), batch_size)
 
-    state, value = adam_step(network, state, noise_key, x, loss, learning_rate)
-    return state, seen, value
+        def loss(outputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            logits, elbo = outputs
+            return (cross_entropy(logits, y, seen) - elbo).mean()
+
+        return adam_step(network, state, noise_key, x, loss, learning_rate)
+
+    state, losses = jax.lax.scan(step, state, length=count, unroll=count == 1)
+    return state, seen, losses
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -104,11 +109,6 @@ def _component_key(seed: int, index: int) -> jax.Array:
     return jax.random.fold_in(jax.random.PRNGKey(seed), index)
 
 
-@jax.jit
-def _copy(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.copy, tree)
-
-
 class NeuralMixture(Mixture):
     """The evaluator counts as a component once it has trained."""
 
@@ -148,15 +148,23 @@ class NeuralMixture(Mixture):
             self.network = self.network.clone(num_classes=width)
             self.state, (_, self.seen) = widen((self.state, Weights(None, self.seen)), width)
             self._stacks.clear()
-        # The round works on a copy, so that a diverged one is dropped. It is a Python loop because on a CPU
-        # the gradient of a convolution is tens of times slower inside `scan`.
-        config = self.config
-        state, seen, memory, key = replicate((_copy(self.state), self.seen, memory, self._key))
-        for _ in range(config.steps):
-            state, seen, loss = train_step(
-                self.network, config.batch_size, state, seen, memory, key, config.learning_rate
+        # On a CPU the gradient of a convolution is tens of times slower inside `scan`.
+        config, convolves = self.config, self.backbone.trunk is not None or self.network.vae.in_colour
+        calls = config.steps if convolves and on_cpu() else 1
+        state, seen, memory, key = replicate((self.state, self.seen, memory, self._key))
+        for _ in range(calls):
+            state, seen, losses = train_steps(
+                self.network,
+                config.batch_size,
+                config.steps // calls,
+                state,
+                seen,
+                memory,
+                key,
+                config.learning_rate,
             )
-        check_finite(loss)
+        # The old state is not donated, so that a round that diverges is dropped.
+        check_finite(losses)
         self.state, self.seen = state, seen
         self._stacks.pop(True, None)
 

@@ -9,7 +9,7 @@ from continual_jax.experiment import run
 from continual_jax.networks import forward
 from oddl_jax import class_distance, discrepancy, diversity_scores, should_expand
 from oddl_jax.memory import Memory, append, empty_memory, remove
-from oddl_jax.neural import train_step
+from oddl_jax.neural import train_steps
 from oddl_jax.selection import select_leaving
 
 TASKS = [[0, 1], [2, 3], [4, 5]]
@@ -98,10 +98,10 @@ def test_the_result_does_not_depend_on_cuts_or_on_predicting(variant):
 
 
 def test_the_train_step_compiles_once_a_run(tmp_path):
-    before = train_step._cache_size()
+    before = train_steps._cache_size()
     results = run(*configure("oddl-paper", hidden=24, **{"stream.num_tasks": 3}), blobs(size=200), tmp_path)
     assert results["num_components"] >= 3
-    assert train_step._cache_size() == before + 1
+    assert train_steps._cache_size() == before + 1
 
 
 def test_the_routed_discrepancy_follows_the_tasks():

@@ -77,6 +77,15 @@ def _overview(groups: figures.Groups) -> Iterator[_Panel]:
     if tested:
         yield "accuracy", "Accuracy as tasks arrive, one sample at a time.", figures.accuracy_curves(tested)
     yield "costs", "Time for the whole run, and the size of the model.", figures.costs(groups)
+    tracked = [
+        (title, runs[0]) for title, runs in groups.items() if runs[0].results["config"].get("track_risks")
+    ]
+    if curves := {title: read_scalars(run.folder) for title, run in tracked[:_MAX_DETAILED]}:
+        caption = "Risk on the training samples visited so far, and on the memory (the ODDL paper's Fig. 2a)."
+        yield "risk-visited", caption, figures.risks(curves, "visited", with_source=True)
+        if tested:
+            caption = "Risk on the test samples of all tasks (its Fig. 2b)."
+            yield "risk-test", caption, figures.risks(curves, "test", with_source=False)
     runs = sorted(itertools.chain(*tested.values()), key=lambda run: run.results["method"])
     for method, group in itertools.groupby(runs, lambda run: run.results["method"]):
         members = list(group)

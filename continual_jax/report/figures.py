@@ -114,6 +114,22 @@ def expansion(run: Run, events: list[Event]) -> Figure:
     return figure
 
 
+def risks(curves: dict[str, list[Event]], target: str, with_source: bool) -> Figure:
+    """Each run's risk on the `visited` or the `test` samples, as in the ODDL paper's Fig. 2a and 2b."""
+    figure, axes = _axes("Samples seen", "Risk (zero-one)", (6.4, 4.2))
+    lines = {f"{target}_risk": ("target risk", "-"), f"{target}_routed_bound": ("bound", ":")}
+    lines |= {"source_risk": ("source risk", "--")} if with_source else {}
+    labels = []
+    for i, (title, events) in enumerate(curves.items()):
+        for key, (name, style) in lines.items():
+            points = np.array([(event["samples"], event[key]) for event in events if key in event])
+            if len(points):
+                axes.plot(*points.T, style, color=f"C{i}", linewidth=1.2)
+                labels.append(f"{title}: {name}")
+    _legend(figure, list(axes.lines), labels, 2)
+    return figure
+
+
 def generated(samples: np.ndarray, shape: tuple[int, ...] | None) -> Figure:
     """`samples` is `[K,n,D]`. They are drawn as images of `shape`, or else as rows of values."""
     figure, axes = _axes("", "Component")

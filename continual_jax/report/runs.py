@@ -85,5 +85,5 @@ def embed_test_samples(run: Run, model: Model) -> tuple[np.ndarray, np.ndarray]:
     tests = [test[:: -(-len(test) * len(tests) // _EMBEDDED_SAMPLES)] for test in tests]
     if sum(map(len, tests)) < 5:
         raise ValueError("there are too few test samples")
-    features = np.concatenate([model.features(test.batches()) for test in tests])
+    features = np.concatenate([model.stream_features(test) for test in tests])
     return model.learner.embed(features), np.concatenate([test.y for test in tests])
