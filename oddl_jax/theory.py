@@ -101,8 +101,9 @@ def risk_bound(
     `Bound.total` holds with probability `1 - delta`.
     """
     on_source, on_target = jnp.asarray(source.predictions), jnp.asarray(target.predictions)
-    source_ideal = risk(on_source, source.labels, source.mask).argmin()
     target_risks = risk(on_target, target.labels, target.mask)
+    # The theorems hold for each of the hypotheses that tie on the memory, so take the best on the target.
+    source_ideal = jnp.lexsort((target_risks, risk(on_source, source.labels, source.mask)))[0]
     ideals_apart = risk(on_target[target_risks.argmin()], on_target[source_ideal], target.mask)
     return Bound(
         source_risk=risk(on_source[model], on_source[source_ideal], source.mask),

@@ -55,9 +55,9 @@ class RiskTracker:
         members = np.minimum(np.arange(bucket(count, 8)), count - 1)
 
         def domain(samples: Labelled, size: int) -> tuple[theory.Domain, np.ndarray]:
-            """The hypotheses are the components, and last the routed mixture."""
+            """The hypotheses are the components, the labels for an ideal classifier, and the mixture."""
             scores = mixture.scores(samples.x)
-            predictions = np.stack([*(scores.predict(k) for k in members), scores.predict()], 1)
+            predictions = np.stack([*(scores.predict(k) for k in members), samples.y, scores.predict()], 1)
             mask = pad_rows(np.ones(len(samples.y), bool), size)
             return theory.Domain(
                 pad_rows(predictions, size).T, pad_rows(samples.y, size), mask
@@ -104,7 +104,7 @@ def _class_figures(
     risks = jax.vmap(lambda domain: theory.risk(*domain))(targets)
     return {
         "risk": risks[:, -1],
-        "grouped_risk": theory.real_routing(risks[:, :-1], likelihoods),
+        "grouped_risk": theory.real_routing(risks[:, :-2], likelihoods),
         "ideal_bound": theory.ideal_routing(bounds.empirical),
         "routed_bound": theory.real_routing(bounds.empirical, likelihoods),
         "routing_excess": theory.routing_excess(bounds.empirical, likelihoods),

@@ -67,7 +67,8 @@ def oracle(model, source, target):
     (s, source_labels), (t, target_labels) = (
         (d.predictions[:, d.mask], d.labels[d.mask]) for d in (source, target)
     )
-    m, p = (s != source_labels).mean(1).argmin(), (t != target_labels).mean(1).argmin()
+    risks = list(zip((s != source_labels).mean(1), (t != target_labels).mean(1), strict=True))
+    m, p = risks.index(min(risks)), (t != target_labels).mean(1).argmin()
     gaps = [abs((s[a] != s[b]).mean() - (t[a] != t[b]).mean()) for a in range(len(s)) for b in range(len(s))]
     return (s[model] != s[m]).mean(), max(gaps), (t[p] != t[m]).mean() + (t[p] != target_labels).mean()
 

@@ -1,0 +1,1 @@
+"""Measurements of speed and accuracy. Run them from the repository root."""

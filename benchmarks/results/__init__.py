@@ -1,0 +1,1 @@
+"""Reproduces the papers' tables, and writes the results page from the recorded runs."""

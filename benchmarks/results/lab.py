@@ -1,0 +1,136 @@
+"""Looks runs up in the record, and makes those that are missing."""
+
+import dataclasses
+import functools
+import json
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from continual_jax import experiment
+from continual_jax.arrays import digest
+from continual_jax.backbones import FITTING_SAMPLES, Backbone, choose_backbone
+from continual_jax.data import Dataset, in_batches, load_dataset
+from continual_jax.scalars import read_scalars
+from continual_jax.settings import Config
+from continual_jax.streams import make_stream
+from continual_launch.methods import METHODS
+
+Record = dict[str, Any]
+_FIGURES = ("accuracy", "grouped_accuracy", "within_task_accuracy", "forgetting", "num_components", "seconds")
+
+
+class Run(NamedTuple):
+    """A training command. `dataset` is a name in the data folder."""
+
+    method: str
+    dataset: str
+    preset: str = "default"
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    def but(self, *groups: dict[str, Any], **settings: Any) -> "Run":
+        merged = functools.reduce(dict.__or__, [*groups, settings], dict(self.settings))
+        return self._replace(settings=tuple(sorted(merged.items())))
+
+    @property
+    def config(self) -> Config:
+        return METHODS[self.method].config_type.create(self.preset, dict(self.settings))
+
+    @property
+    def command(self) -> str:
+        ours = self.method in ("gkde", "oddl")
+        words = [f"{self.method}-train" if ours else f"continual-baseline --method={self.method}"]
+        words += [f"--preset={self.preset}"] * (self.preset != "default") + [f"--dataset=data/{self.dataset}"]
+        return " ".join(words + [f"--config.{name}={value}" for name, value in self.settings])
+
+
+class Lab:
+    """The record is a JSON Lines file, with one line a finished run.
+
+    Attributes:
+      active: whether a missing run is made. Otherwise, or if its data is absent, it is `None`.
+      full: whether runs that need an accelerator are made too.
+    """
+
+    def __init__(self, record: Path, data: Path, workdir: Path, full: bool = False) -> None:
+        self.path, self.data, self.workdir, self.full, self.active = record, data, workdir, full, False
+        lines = record.read_text(encoding="utf-8").splitlines() if record.exists() else []
+        self.records = {entry["key"]: entry for entry in map(json.loads, lines)}
+        self.used: dict[str, Record] = {}
+
+    def measure(
+        self, key: str, dataset: str | None, work: Callable[[], Record], heavy: bool = False
+    ) -> Record | None:
+        wanted = self.active and (self.full or not heavy)
+        if key not in self.records and wanted and (dataset is None or (self.data / dataset).exists()):
+            print(key, flush=True)
+            started, figures = time.monotonic(), work()
+            figures.setdefault("seconds", time.monotonic() - started)
+            self.add(key, figures | {"hardware": experiment.describe_hardware(), "jax": jax.__version__})
+        if key in self.records:
+            self.used[key] = self.records[key]
+        return self.records.get(key)
+
+    def add(self, key: str, figures: Record) -> None:
+        rounded = {name: float(f"{v:.5g}") if isinstance(v, float) else v for name, v in figures.items()}
+        self.records[key] = {"key": key} | rounded
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.records[key], ensure_ascii=False) + "\n")
+
+    def train(self, run: Run, heavy: bool = False) -> Record | None:
+        return self.measure(run.command, run.dataset, lambda: self._train(run), heavy)
+
+    def seeds(self, run: Run, count: int, heavy: bool = False) -> list[Record]:
+        return [record for seed in range(count) if (record := self.train(run.but(seed=seed), heavy))]
+
+    def load(self, dataset: str, side: int | None = None) -> Dataset:
+        return _load(str(self.data / dataset), side)
+
+    def _train(self, run: Run) -> Record:
+        config, extraction = run.config, {}
+        data = self.load(run.dataset, config.stream.image_side)
+        if not config.backbone.fine_tune and choose_backbone(data.x_train.shape[1:], config) != "identity":
+            data, extraction["extraction_seconds"] = self._features(run, data)
+            config = run.but({"backbone.name": "identity"}).config
+        workdir = self.workdir / digest(run.command)
+        results = experiment.run(METHODS[run.method], config, data, workdir)
+        risks = [event for event in read_scalars(workdir) if "source_risk" in event]
+        shutil.rmtree(workdir)
+        return {name: results[name] for name in _FIGURES} | extraction | (risks[-1] if risks else {})
+
+    def _features(self, run: Run, data: Dataset) -> tuple[Dataset, float]:
+        """A frozen backbone's features, which are extracted once for all methods, and the time that took."""
+        config = run.config
+        backbone = Backbone.fit(
+            config, make_stream(data, config.stream, config.seed).opening(FITTING_SAMPLES)
+        )
+        identity = [
+            run.dataset,
+            backbone.config.name,
+            repr(config.backbone.image_size),
+            config.backbone.mirror,
+        ]
+        path = self.workdir / f"features-{digest([identity, backbone.state])}.npz"
+        if not path.exists():
+            started = time.monotonic()
+            splits = {
+                name: np.concatenate([backbone(batch) for batch in in_batches(getattr(data, name))])
+                for name in ("x_train", "x_test")
+            }
+            self.workdir.mkdir(parents=True, exist_ok=True)
+            np.savez(self.workdir / "draft.npz", seconds=time.monotonic() - started, **splits)
+            (self.workdir / "draft.npz").replace(path)
+        with np.load(path) as saved:
+            return dataclasses.replace(data, x_train=saved["x_train"], x_test=saved["x_test"]), float(
+                saved["seconds"]
+            )
+
+
+@functools.lru_cache(maxsize=1)
+def _load(path: str, side: int | None) -> Dataset:
+    return load_dataset(path, shape=(side, side) if side else None)
