@@ -1,6 +1,7 @@
 """Small Linen networks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -36,6 +37,30 @@ class Classifier(nn.Module):
         return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="logits")(
             self.trunk(x, train)
         )
+
+
+def convolution(
+    x: jax.Array, width: int, size: int, stride: int, padding: int | str, **options: Any
+) -> jax.Array:
+    """A square `nn.Conv` layer, for use inside a compact module."""
+    convolve = _convolve_by_product if max(x.shape[1:3]) <= 4 else None
+    return nn.Conv(width, (size, size), stride, padding, conv_general_dilated=convolve, **options)(x)
+
+
+def _convolve_by_product(
+    x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any, **_: Any
+) -> jax.Array:
+    """A convolution as one matrix product. On a CPU, XLA's own is 100 times slower on the smallest maps."""
+    if isinstance(padding, str):
+        padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    x, size = jnp.pad(x, [(0, 0), *padding, (0, 0)]), len(kernel)
+    height, width = (side - size + 1 for side in x.shape[1:3])
+    windows = [
+        x[:, i : i + height : strides[0], j : j + width : strides[1]]
+        for i in range(size)
+        for j in range(size)
+    ]
+    return jnp.concatenate(windows, -1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 def infer(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:

@@ -19,7 +19,7 @@ from gkde_jax.task import Encoder, TaskModel
 # Tasks in a device's part of a stack. Every stack has the same shape, so a new task needs no compilation.
 _HEADS_A_STACK = 10
 # Queries × anchors that are scored at once, if one task has fewer.
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 18, 1 << 26
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 22, 1 << 26
 
 #: Encoder variables and kernels, with a leading axis of tasks that is sharded over the devices.
 TaskStack = tuple[PyTree, Kernels]
@@ -50,17 +50,17 @@ def stack_log_density(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Ar
 
 @parallel
 def _score_tasks(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Array:
-    encoder, reach = scorer
+    (encoder, reach), budget = scorer, _CPU_PAIRS if on_cpu() else _ACCELERATOR_PAIRS
 
     def one_task(task: TaskStack) -> jax.Array:
         variables, kernels = task
-        return evaluate_kernels(kernels, infer(encoder, variables, x), reach=reach)
+        return evaluate_kernels(kernels, infer(encoder, variables, x), 2 * budget, reach)
 
     if encoder.trunk is not None:
         # Under `vmap` a convolution would become a grouped one, which is slow.
         return one_task(jax.tree.map(lambda leaf: leaf[0], stack))[None]
     pairs = len(x) * stack[1].groups.bias[0].size
-    return map_in_chunks(one_task, stack, (_CPU_PAIRS if on_cpu() else _ACCELERATOR_PAIRS) // pairs)
+    return map_in_chunks(one_task, stack, budget // pairs)
 
 
 class ModelBank:

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from continual_jax.networks import MLP, Classifier
+from continual_jax.networks import MLP, Classifier, convolution
 
 _CONV_CHANNELS = (32, 64, 128)
 
@@ -16,7 +16,7 @@ class ConvEncoder(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(len(x), *self.shape)
         for channels in _CONV_CHANNELS:
-            x = nn.relu(nn.Conv(channels, (4, 4), 2)(x))
+            x = nn.relu(convolution(x, channels, 4, 2, "SAME"))
         return x.reshape(len(x), -1)
 
 
@@ -30,7 +30,9 @@ class ConvDecoder(nn.Module):
         height, width = (-(-side // 2 ** len(_CONV_CHANNELS)) for side in self.shape[:2])
         x = nn.Dense(height * width * _CONV_CHANNELS[-1])(z).reshape(len(z), height, width, -1)
         for channels in (*_CONV_CHANNELS[-2::-1], self.shape[2]):
-            x = nn.Conv(4 * channels, (3, 3))(nn.relu(x)).reshape(len(z), height, width, 2, 2, channels)
+            x = convolution(nn.relu(x), 4 * channels, 3, 1, "SAME").reshape(
+                len(z), height, width, 2, 2, channels
+            )
             height, width = 2 * height, 2 * width
             x = x.swapaxes(2, 3).reshape(len(z), height, width, channels)
         return x[:, : self.shape[0], : self.shape[1]].reshape(len(z), -1)

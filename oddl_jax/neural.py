@@ -60,7 +60,7 @@ def train_steps(
 
         return adam_step(network, state, noise_key, x, loss, learning_rate)
 
-    state, losses = jax.lax.scan(step, state, length=count, unroll=count == 1)
+    state, losses = step(state, None) if count == 1 else jax.lax.scan(step, state, length=count)
     return state, seen, losses
 
 
@@ -148,7 +148,7 @@ class NeuralMixture(Mixture):
             self.network = self.network.clone(num_classes=width)
             self.state, (_, self.seen) = widen((self.state, Weights(None, self.seen)), width)
             self._stacks.clear()
-        # On a CPU the gradient of a convolution is tens of times slower inside `scan`.
+        # On a CPU the gradient of a convolution is tens of times slower inside `scan`, even one of length 1.
         config, convolves = self.config, self.backbone.trunk is not None or self.network.vae.in_colour
         calls = config.steps if convolves and on_cpu() else 1
         state, seen, memory, key = replicate((self.state, self.seen, memory, self._key))

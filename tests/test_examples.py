@@ -26,3 +26,9 @@ def test_the_readme_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
     assert float(capsys.readouterr().out.split()[0]) > 0.95
+
+
+def test_the_theory_examples(capsys):
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/theory.md").read_text(), re.DOTALL):
+        exec(code, {})
+    assert capsys.readouterr().out.startswith("0.5 0.5\n[-0.00159")

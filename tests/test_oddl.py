@@ -146,3 +146,11 @@ def test_at_the_component_limit_learning_goes_on():
         model = trained("oddl", data, [[0, 1], [2, 3], [4, 5], [6, 7]], max_components=2)
     assert model.learner.num_components == 2
     assert accuracy(model, data) > 0.97
+
+
+def test_a_lone_step_is_not_scanned():
+    # On a CPU, even a scan of length 1 makes the gradient of a convolution ten times slower.
+    learner = new_model("oddl-paper", blobs().x_train).learner
+    state = learner.mixture.state, learner.mixture.seen, learner.memory, jax.random.key(0), 0.1
+    scans = ["scan" in str(train_steps.trace(learner.mixture.network, 8, n, *state).jaxpr) for n in (1, 2)]
+    assert scans == [False, True]

@@ -144,3 +144,10 @@ def test_diverged_training_writes_no_model(variant, tmp_path):
     with pytest.raises(ValueError, match="diverged"):
         run(*configure(variant, learning_rate=1e37), DATA, tmp_path, checkpoint_seconds=0)
     assert not store.Store(tmp_path).exists()
+
+
+def test_format_1_keeps_its_patch_features():
+    folder = Path(__file__).parent / "fixtures/format-1"
+    expected = np.load(folder / "patches.npz")
+    got = GKDEClassifier.load(folder / "patches").model_.backbone(expected["x"])
+    np.testing.assert_allclose(got, expected["features"], atol=2e-3)

@@ -59,7 +59,9 @@ def oddl_accuracy(lab: Lab) -> str:
 
 def _sweep(lab: Lab, title: str, name: str, values: tuple) -> str:
     def cell(settings: dict, value: float) -> str:
-        records = [lab.train(_MNIST.but(LAST_ROW_ONLY, settings, {"stream.validation": 0.15, name: value}))]
+        # The sweeps share the run at the preset's own values.
+        change = {} if _MNIST.config.flat()[name] == value else {name: value}
+        records = [lab.train(_MNIST.but(LAST_ROW_ONLY, settings, {"stream.validation": 0.15}, change))]
         return f"{percent(records)} ({number(records, 'num_components', '.0f')})"
 
     rows = [
@@ -69,11 +71,11 @@ def _sweep(lab: Lab, title: str, name: str, values: tuple) -> str:
 
 
 def oddl_threshold(lab: Lab) -> str:
-    return _sweep(lab, "λ", "threshold", (0.1, 0.2, 0.5, 1.0, 2.0))
+    return _sweep(lab, "λ", "threshold", (0.1, 0.2, 0.5, 1.5))
 
 
 def oddl_memory(lab: Lab) -> str:
-    return _sweep(lab, "Memory", "memory_size", (500, 1000, 4000))
+    return _sweep(lab, "Memory", "memory_size", (500, 2000, 4000))
 
 
 def oddl_selection(lab: Lab) -> str:
@@ -116,31 +118,25 @@ def oddl_risks(lab: Lab) -> str:
 
 
 def avalanche(lab: Lab) -> str:
-    def work(method: str, seed: int) -> Record:
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.speed.avalanche_lib",
-            method,
-            lab.data / "mnist.npz",
-            str(seed),
-        ]
-        return {"accuracy": float(subprocess.check_output(command, text=True).split()[-1])}
+    def theirs(method: str) -> Record | None:
+        def work() -> Record:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.speed.avalanche_lib",
+                method,
+                lab.data / "mnist.npz",
+                "0",
+            ]
+            return {"accuracy": float(subprocess.check_output(command, text=True).split()[-1])}
 
-    def theirs(method: str) -> list[Record]:
-        keys = {seed: f"Avalanche {method}, seed {seed}" for seed in range(2)}
-        records = (
-            lab.measure(key, "mnist.npz", functools.partial(work, method, s)) for s, key in keys.items()
-        )
-        return [record for record in records if record]
+        return lab.measure(f"Avalanche {method}, seed 0", "mnist.npz", work)
 
-    ours = lab.seeds(Run("replay", "mnist.npz").but({"backbone.name": "identity"}), 2)
-    rows = [("CoPE, Avalanche", 93.94, theirs("cope")), ("Replay, Avalanche", 92.16, theirs("replay"))]
-    cells = [
-        [title, published, *run_cells(records)]
-        for title, published, records in [*rows, ("Replay, ours", 92.16, ours)]
+    ours = lab.train(Run("replay", "mnist.npz").but({"backbone.name": "identity"}, seed=0))
+    runs = [("CoPE, Avalanche", 93.94, theirs("cope")), ("Replay, Avalanche", 92.16, theirs("replay"))]
+    runs.append(("Replay, Avalanche, on standardised pixels", 92.16, theirs("standardised-replay")))
+    rows = [
+        [title, published, percent([record]), number([record], "seconds", ".0f")]
+        for title, published, record in [*runs, ("Replay, ours, which standardises them", 92.16, ours)]
     ]
-    return table(
-        ["Method", "In the ODDL paper", "Per sample", "Seeds", "Seconds"],
-        [row[:3] + row[-2:] for row in cells],
-    )
+    return table(["Method", "In the ODDL paper", "Per sample", "Seconds"], rows)

@@ -12,10 +12,10 @@ RECORD = Path(__file__).with_name("record.jsonl")
 TABLES = {
     build.__name__: build
     for build in (
+        defaults.long_stream,  # First, because a child process inherits its parent's peak memory.
         defaults.defaults,
         defaults.ablations,
         defaults.probabilities,
-        defaults.long_stream,
         gkde_paper.gkde_accuracy,
         gkde_paper.gkde_fine_tuning,
         gkde_paper.gkde_grid,

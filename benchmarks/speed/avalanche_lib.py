@@ -2,7 +2,8 @@
 
   python -m benchmarks.speed.avalanche_lib replay mnist.npz 0
 
-prints the accuracy of `replay` or `cope` on Split MNIST, with that seed.
+prints the accuracy on Split MNIST, with that seed, of `cope`, `replay`, or `standardised-replay`, whose
+inputs are scaled as in our own baseline.
 """
 
 import subprocess
@@ -23,7 +24,8 @@ from benchmarks.speed import inputs
 from benchmarks.speed.pytorch import DEVICE, Work, tensor
 
 MEMORY, BATCH, HIDDEN, PROTOTYPE = 2000, 10, 400, 100
-warnings.simplefilter("ignore", DeprecationWarning)
+# Avalanche resets the filters, and warns about its own calls at every step.
+warnings.showwarning = lambda *_: None
 
 
 def _experiences(tasks: list[tuple[np.ndarray, np.ndarray]]) -> list:
@@ -46,7 +48,12 @@ def _accuracy(score: Callable[[torch.Tensor], torch.Tensor], x: np.ndarray, y: n
 def online_accuracy(method: str, mnist: str, seed: int) -> float:
     """Learns Split MNIST ten samples at a time, and tests after each task, as our commands do."""
     torch.manual_seed(seed)
-    *tasks, test = inputs.split_mnist(mnist, seed)
+    splits = inputs.split_mnist(mnist, seed)
+    if method == "standardised-replay":
+        centre = splits[0][0].mean(0)
+        spread = (splits[0][0] - centre).std()
+        splits = [((x - centre) / spread, y) for x, y in splits]
+    *tasks, test = splits
     layers = [nn.Linear(784, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()]
     model = nn.Sequential(*layers, nn.Linear(HIDDEN, PROTOTYPE if method == "cope" else 10)).to(DEVICE)
     if method == "cope":

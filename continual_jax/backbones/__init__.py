@@ -195,7 +195,8 @@ class Backbone:
             return math.prod(self.shape)
         if "probe" in self.state:
             return self.state["probe"].shape[1]
-        return self._extract(self._probe).shape[1]
+        jax.block_until_ready(self._on_devices)  # It is cached, so it must not be made while tracing.
+        return jax.eval_shape(self._extract, self._probe).shape[1]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """Checked inputs -> `[N,D]` float32 features."""

@@ -6,19 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-
-def _convolve_by_product(
-    x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any, **_: Any
-) -> jax.Array:
-    """A convolution as one matrix product. On a CPU, XLA's own is 100 times slower on the smallest maps."""
-    x, size = jnp.pad(x, [(0, 0), *padding, (0, 0)]), len(kernel)
-    height, width = (side - size + 1 for side in x.shape[1:3])
-    windows = [
-        x[:, i : i + height : strides[0], j : j + width : strides[1]]
-        for i in range(size)
-        for j in range(size)
-    ]
-    return jnp.concatenate(windows, -1) @ kernel.reshape(-1, kernel.shape[-1])
+from continual_jax.networks import convolution
 
 
 class ResNet18(nn.Module):
@@ -30,17 +18,7 @@ class ResNet18(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         def layer(x: jax.Array, conv: str, norm: str, width: int, size: int, stride: int = 1) -> jax.Array:
-            convolve = _convolve_by_product if max(x.shape[1:3]) <= 4 else None
-            x = nn.Conv(
-                width,
-                (size, size),
-                stride,
-                size // 2,
-                use_bias=False,
-                dtype=self.dtype,
-                conv_general_dilated=convolve,
-                name=conv,
-            )(x)
+            x = convolution(x, width, size, stride, size // 2, use_bias=False, dtype=self.dtype, name=conv)
             return nn.BatchNorm(not train, momentum=0.9, dtype=self.dtype, name=norm)(x)
 
         width = 20 if self.slim else 64

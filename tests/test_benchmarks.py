@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, save_npz
+
+from benchmarks.results.cells import Claim
+from benchmarks.results.lab import Lab, Run
+from benchmarks.results.page import RECORD, write_page
+from benchmarks.speed import ours, scikit_learn
+
+
+def test_the_results_page_is_what_the_record_gives(tmp_path):
+    lab = Lab(RECORD, tmp_path, tmp_path)
+    write_page(lab, [], tmp_path / "results.md")
+    page = Path(__file__).parents[1] / "docs/results.md"
+    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page.read_text(encoding="utf-8")
+    assert lab.used.keys() == lab.records.keys()
+
+
+def test_a_run_is_recorded_once_and_only_if_it_can_be_made(tmp_path):
+    data, run = save_npz(tmp_path / "blobs.npz", blobs()), Run("ncm", "blobs.npz").but(seed=1)
+    lab = Lab(tmp_path / "record.jsonl", tmp_path, tmp_path / "work")
+    assert lab.train(run) is None
+    lab.active = True
+    assert lab.train(run, heavy=True) is None
+    assert lab.train(run._replace(dataset="absent.npz")) is None
+    first = lab.train(run)
+    assert first["accuracy"] > 0.95
+    data.unlink()
+    assert Lab(lab.path, tmp_path, tmp_path).train(run) == first
+
+
+def record(*percentages):
+    names = "accuracy", "grouped_accuracy", "within_task_accuracy"
+    return [dict(zip(names, np.divide(percentages, 100), strict=True))]
+
+
+@pytest.mark.parametrize(
+    ("full", "reduced", "verdict"),
+    [
+        (record(89.5, 95, 99), [], "reproduced"),
+        (record(88, 95, 99), [], "reproduced only when grouped"),
+        (record(50, 60, 70), [record(95, 95, 95)], "not reproduced"),
+        ([], [record(1, 2, 3), record(50, 60, 95)], "reproduced only within task, in a reduced run"),
+        ([], [record(50, 60, 70)], "not run at full size; reduced runs fall short"),
+        ([], [[]], "not run"),
+    ],
+)
+def test_verdicts(full, reduced, verdict):
+    assert Claim("", 90, Run("gkde", ""), full, reduced).verdict == verdict
+
+
+def test_our_side_and_the_peers_do_the_same_work():
+    np.testing.assert_allclose(ours.scoring(9, 3, 50, 5)(), scikit_learn.scoring(9, 3, 50, 5)(), atol=1e-4)
