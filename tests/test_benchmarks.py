@@ -51,5 +51,11 @@ def test_verdicts(full, reduced, verdict):
     assert Claim("", 90, Run("gkde", ""), full, reduced).verdict == verdict
 
 
+def test_within_task_accuracy_supports_only_a_claim_that_may_mean_it():
+    assert (
+        Claim("", 50, Run("oddl", ""), record(26, 26, 80), [], within_task=False).verdict == "not reproduced"
+    )
+
+
 def test_our_side_and_the_peers_do_the_same_work():
     np.testing.assert_allclose(ours.scoring(9, 3, 50, 5)(), scikit_learn.scoring(9, 3, 50, 5)(), atol=1e-4)

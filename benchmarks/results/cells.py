@@ -26,11 +26,13 @@ class Claim(NamedTuple):
     run: Run
     full: list[Record]
     reduced: list[list[Record]]
+    #: Whether the paper's figure can be read as a within-task one.
+    within_task: bool = True
 
     @property
     def verdict(self) -> str:
         """A reduced run can support a figure, but cannot refute it."""
-        for key, words in _VERDICTS.items():
+        for key, words in list(_VERDICTS.items())[: 2 + self.within_task]:
             for records in [self.full] if self.full else self.reduced:
                 if records and 100 * mean(records, key) >= self.published - TOLERANCE:
                     return words if self.full else f"{words}, in a reduced run"

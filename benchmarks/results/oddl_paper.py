@@ -49,7 +49,9 @@ def oddl_accuracy(lab: Lab) -> str:
             run, light = base.but(settings), reduction is None
             full = lab.seeds(run.but(LAST_ROW_ONLY), 3 if light else 1, heavy=not light)
             reduced = lab.seeds(run.but(LAST_ROW_ONLY, reduction), 1) if reduction and not full else []
-            claims.append(Claim(f"{benchmark}, {variant}", published, run, full, [reduced]))
+            claims.append(
+                Claim(f"{benchmark}, {variant}", published, run, full, [reduced], within_task=False)
+            )
             rows.append(
                 [benchmark, f"paper {variant}" + ", reduced" * bool(reduced), *run_cells(full or reduced)]
             )
