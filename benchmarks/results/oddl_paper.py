@@ -134,11 +134,9 @@ def avalanche(lab: Lab) -> str:
 
         return lab.measure(f"Avalanche {method}, seed 0", "mnist.npz", work)
 
-    ours = lab.train(Run("replay", "mnist.npz").but({"backbone.name": "identity"}, seed=0))
+    replay = Run("replay", "mnist.npz").but({"backbone.name": "identity"})
     runs = [("CoPE, Avalanche", 93.94, theirs("cope")), ("Replay, Avalanche", 92.16, theirs("replay"))]
-    runs.append(("Replay, Avalanche, on standardised pixels", 92.16, theirs("standardised-replay")))
-    rows = [
-        [title, published, percent([record]), number([record], "seconds", ".0f")]
-        for title, published, record in [*runs, ("Replay, ours, which standardises them", 92.16, ours)]
-    ]
+    runs.append(("The same on standardised pixels, as ours are", 92.16, theirs("standardised-replay")))
+    runs += [(f"Replay, ours, seed {seed}", 92.16, lab.train(replay.but(seed=seed))) for seed in range(4)]
+    rows = [[title, figure, percent([run]), number([run], "seconds", ".0f")] for title, figure, run in runs]
     return table(["Method", "In the ODDL paper", "Per sample", "Seconds"], rows)
