@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from continual_jax.inputs import as_inputs, as_labels
+from continual_jax.data.checks import as_inputs, as_labels
 from continual_jax.learner import Learner
 from continual_jax.model import Model
 from continual_jax.scores import Scores

@@ -14,16 +14,16 @@ import jax
 import numpy as np
 from etils import epath
 
-from continual_jax.arrays import digest
 from continual_jax.backbones import FITTING_SAMPLES
 from continual_jax.data import Dataset, load_dataset
 from continual_jax.devices import failing_together, is_writer, num_hosts, require_same
 from continual_jax.learner import Learner
 from continual_jax.model import Model
+from continual_jax.numerics.hashing import digest
+from continual_jax.run.loop import Position, Trainer
+from continual_jax.run.streams import Stream, make_stream
 from continual_jax.settings import Config
 from continual_jax.store import Store, write_text
-from continual_jax.streams import Stream, make_stream
-from continual_jax.trainer import Position, Trainer
 
 RESULTS = "results.json"
 _LOG = logging.getLogger(__name__)

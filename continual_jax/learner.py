@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from continual_jax.arrays import PyTree
 from continual_jax.backbones import Backbone
+from continual_jax.numerics import PyTree
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
 

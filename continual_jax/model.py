@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from continual_jax.arrays import joined
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
 from continual_jax.data import Inputs, in_batches
 from continual_jax.devices import by_shares
 from continual_jax.learner import Event, Learner, Parts
 from continual_jax.limits import MAX_FEATURES, check_classes, check_limit
+from continual_jax.numerics.batching import joined
+from continual_jax.run.streams import Samples
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
 from continual_jax.store import Store
-from continual_jax.streams import Samples
 
 
 @dataclasses.dataclass

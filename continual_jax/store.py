@@ -18,9 +18,10 @@ from etils import epath
 from flax import serialization, traverse_util
 from orbax import checkpoint as ocp
 
-from continual_jax.arrays import PyTree, digest
 from continual_jax.devices import is_writer
 from continual_jax.learner import Parts
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.hashing import digest
 
 FORMAT = "continual-jax"
 FORMAT_VERSION = 1

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, pad_rows, squared_distances
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import pad_rows
+from continual_jax.numerics.linalg import squared_distances
 
 
 class Anchors(NamedTuple):

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, map_in_chunks, map_rows, pad_rows
 from continual_jax.devices import mesh, on_cpu, parallel, replicate, shard
-from continual_jax.networks import infer
+from continual_jax.nn.layers import infer
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import map_in_chunks, map_rows, pad_rows
+from continual_jax.numerics.stacks import stack_trees
 from continual_jax.scores import Scores, class_table
-from continual_jax.stacks import stack_trees
 from gkde_jax.density import Kernels, evaluate_kernels, prepare_kernels
 from gkde_jax.task import Encoder, TaskModel
 

@@ -10,8 +10,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from continual_jax.arrays import dot_products, map_in_chunks, matmul
 from continual_jax.devices import on_cpu
+from continual_jax.numerics.batching import map_in_chunks
+from continual_jax.numerics.linalg import dot_products, matmul
 
 # Stands for log(0) inside the tiles, where an infinity would turn gradients into NaN.
 _LOG_ZERO = -1e37

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from continual_jax.arrays import Array, bucket, map_rows, pad_rows, squared_distances
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import bucket, map_rows, pad_rows
+from continual_jax.numerics.linalg import squared_distances
 from continual_jax.scores import Scores, class_table
 from gkde_jax import pooled
 from gkde_jax.anchors import Anchors, Residuals

@@ -5,10 +5,10 @@ import functools
 
 import numpy as np
 
-from continual_jax.arrays import map_rows, rows_by_value
 from continual_jax.backbones import Backbone
 from continual_jax.learner import Event, Learner, Parts
-from continual_jax.networks import forward
+from continual_jax.nn.layers import forward
+from continual_jax.numerics.batching import map_rows, rows_by_value
 from continual_jax.scores import Scores
 from gkde_jax.bank import ModelBank
 from gkde_jax.config import GKDEConfig

@@ -4,10 +4,11 @@ import copy
 
 import numpy as np
 
-from continual_jax.arrays import Array, PyTree, in_threads, joined, rows_by_value
 from continual_jax.learner import Parts
 from continual_jax.limits import check_covariance
-from continual_jax.moments import add_outer_products, scatter_rows
+from continual_jax.numerics import Array, PyTree
+from continual_jax.numerics.batching import in_threads, joined, rows_by_value
+from continual_jax.numerics.moments import add_outer_products, scatter_rows
 from continual_jax.scores import Scores
 from gkde_jax.anchors import Anchors, Residuals, merge_anchors, mix_residuals
 from gkde_jax.config import PoolConfig

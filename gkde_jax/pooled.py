@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from continual_jax.arrays import Array, matmul
 from continual_jax.devices import replicate, shard
+from continual_jax.numerics import Array
+from continual_jax.numerics.linalg import matmul
 
 # Kernel values below exp(-30) add nothing, and denormal numbers slow the factorisation down.
 _MAX_EXPONENT = 30.0

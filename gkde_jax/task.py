@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import optax
 
-from continual_jax.arrays import PyTree, map_rows
 from continual_jax.backbones import Backbone
 from continual_jax.devices import replicate
-from continual_jax.interrupts import stop_if_asked
-from continual_jax.networks import forward
-from continual_jax.training import TrainState, adam_step, check_finite, init_state, shuffled_batches
+from continual_jax.nn.layers import forward
+from continual_jax.nn.optimise import TrainState, adam_step, check_finite, init_state, shuffled_batches
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import map_rows
+from continual_jax.run.signals import stop_if_asked
 from gkde_jax.anchors import draw_anchor_rows
 from gkde_jax.config import GKDEConfig
 from gkde_jax.loss import kde_loss

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, bucket, dot_products, matmul, pad_rows, squared_distances
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import bucket, pad_rows
+from continual_jax.numerics.linalg import dot_products, matmul, squared_distances
 from gkde_jax.anchors import Residuals
 from gkde_jax.config import PoolConfig
 from gkde_jax.pooled import AnchorTable, class_rarity, class_scores, fit_metric, fit_weights, unit_rows

@@ -8,7 +8,7 @@ import jax
 import platformdirs
 from absl import app, flags, logging
 
-from continual_jax.interrupts import Interrupted
+from continual_jax.run.signals import Interrupted
 
 CACHE = platformdirs.user_cache_dir("continual-jax")
 

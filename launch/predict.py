@@ -6,7 +6,7 @@ continual-predict --model=runs/gkde --input=photos/ --output=labels.csv
 from absl import flags
 
 from continual_jax.model import Model
-from continual_jax.predictions import write_predictions
+from continual_jax.run.predictions import write_predictions
 from continual_jax.store import Store
 from continual_launch.command import run_command
 from continual_launch.methods import METHODS

@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from continual_jax.learner import Learner
+from continual_jax.run.sweep import format_figure, parse_grid, sweep
 from continual_jax.settings import Config
-from continual_jax.sweep import format_figure, parse_grid, sweep
 from continual_launch.methods import METHODS
 from continual_launch.training import run_training, train
 

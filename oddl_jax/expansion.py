@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from continual_jax.arrays import Array
+from continual_jax.numerics import Array
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 

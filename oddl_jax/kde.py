@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, bucket, matmul, pad_rows, squared_distances
 from continual_jax.backbones import Backbone
 from continual_jax.learner import Parts
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import bucket, pad_rows
+from continual_jax.numerics.linalg import matmul, squared_distances
 from continual_jax.scores import Scores
 from gkde_jax import AnchorPool
 from oddl_jax.config import ODDLConfig

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import pad_rows
 from continual_jax.backbones import Backbone
 from continual_jax.learner import Event, Learner, Parts
+from continual_jax.numerics.batching import pad_rows
 from continual_jax.scores import Scores
 from oddl_jax.config import ODDLConfig
 from oddl_jax.expansion import should_expand

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from continual_jax.arrays import Array
+from continual_jax.numerics import Array
 
 
 class Memory(NamedTuple):

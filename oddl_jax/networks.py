@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from continual_jax.networks import MLP, Classifier, convolution
+from continual_jax.nn.layers import MLP, Classifier, convolution
 
 _CONV_CHANNELS = (32, 64, 128)
 

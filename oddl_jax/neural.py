@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, PyTree, bucket, map_rows
 from continual_jax.backbones import Backbone
 from continual_jax.devices import highest, on_cpu, parallel, replicate
 from continual_jax.learner import Parts
-from continual_jax.networks import MLP, cross_entropy, widen
+from continual_jax.nn.layers import MLP, cross_entropy, widen
+from continual_jax.nn.optimise import TrainState, adam_step, check_finite, init_state
+from continual_jax.numerics import Array, PyTree
+from continual_jax.numerics.batching import bucket, map_rows
+from continual_jax.numerics.stacks import map_stack, stack_trees
 from continual_jax.scores import Scores
-from continual_jax.stacks import map_stack, stack_trees
-from continual_jax.training import TrainState, adam_step, check_finite, init_state
 from oddl_jax.config import ODDLConfig
 from oddl_jax.expansion import Assessment, class_distance, discrepancy, zero_one
 from oddl_jax.memory import Memory, sample

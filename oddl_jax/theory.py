@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from continual_jax.arrays import Array, dot_products
+from continual_jax.numerics import Array
+from continual_jax.numerics.linalg import dot_products
 from oddl_jax.expansion import discrepancy, zero_one
 
 _SIGN_DRAWS = 64

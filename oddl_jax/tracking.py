@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from continual_jax.arrays import PyTree, bucket, pad_rows
 from continual_jax.learner import Event, Parts
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import bucket, pad_rows
 from oddl_jax import theory
 from oddl_jax.memory import Memory
 from oddl_jax.mixture import Mixture

@@ -9,8 +9,8 @@ from helpers import blobs, configure
 
 from continual_jax import devices, experiment
 from continual_jax.data import images
-from continual_jax.networks import MLP
-from continual_jax.training import adam_step, init_state
+from continual_jax.nn.layers import MLP
+from continual_jax.nn.optimise import adam_step, init_state
 
 PATCHES = {"backbone.filters": 8, "stream.num_tasks": 2}
 HEADS = {"batch_size": 30, "epochs": 2, "stream.num_tasks": 3}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from continual_jax.backbones import Backbone
-from continual_jax.inputs import as_inputs
+from continual_jax.data.checks import as_inputs
 from continual_jax.settings import BackboneConfig, Config
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 12, 14, 3), dtype=np.uint8)

@@ -11,8 +11,8 @@ from helpers import blobs, save_npz
 from PIL import Image
 
 from continual_jax.data import load_dataset
+from continual_jax.data.checks import as_inputs
 from continual_jax.data.images import decode
-from continual_jax.inputs import as_inputs
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RAMP = np.uint8(np.add.outer(np.arange(16) * 10, np.arange(24) * 4))

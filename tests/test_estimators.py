@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from continual_jax.arrays import digest
+from continual_jax.numerics.hashing import digest
 from continual_jax.store import Store
 from gkde_jax import GKDEClassifier
 from oddl_jax import ODDLClassifier

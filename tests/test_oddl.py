@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from helpers import accuracy, blobs, configure, new_model, predict, scores, teach, trained
 
-from continual_jax.arrays import digest
 from continual_jax.experiment import run
-from continual_jax.networks import forward
+from continual_jax.nn.layers import forward
+from continual_jax.numerics.hashing import digest
 from oddl_jax import class_distance, discrepancy, diversity_scores, should_expand
 from oddl_jax.memory import Memory, append, empty_memory, remove
 from oddl_jax.neural import train_steps

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from helpers import blobs
 
-from continual_jax import metrics
 from continual_jax.data import Dataset
+from continual_jax.run import metrics
+from continual_jax.run.streams import make_stream
 from continual_jax.scores import Scores
 from continual_jax.settings import StreamConfig
-from continual_jax.streams import make_stream
 
 DATA = blobs(classes=7, size=100)
 

@@ -10,7 +10,7 @@ from scipy.stats import multivariate_normal
 
 from continual_jax import experiment
 from continual_jax.report import write_report
-from continual_jax.scalars import read_scalars
+from continual_jax.run.scalars import read_scalars
 from gkde_jax import kde_log_density
 from gkde_jax.theory import kde_bias, kde_variance
 from oddl_jax import ODDL, theory

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from continual_jax import experiment
-from continual_jax.arrays import digest
 from continual_jax.backbones import FITTING_SAMPLES, Backbone, choose_backbone
 from continual_jax.data import Dataset, in_batches, load_dataset
-from continual_jax.scalars import read_scalars
+from continual_jax.numerics.hashing import digest
+from continual_jax.run.scalars import read_scalars
+from continual_jax.run.streams import make_stream
 from continual_jax.settings import Config
-from continual_jax.streams import make_stream
 from continual_launch.methods import METHODS
 
 Record = dict[str, Any]

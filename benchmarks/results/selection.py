@@ -4,7 +4,7 @@ import numpy as np
 
 from continual_jax.backbones import Backbone
 from continual_jax.data import Dataset
-from continual_jax.streams import make_stream
+from continual_jax.run.streams import make_stream
 from oddl_jax import ODDL, ODDLConfig
 from oddl_jax.memory import empty_memory
 

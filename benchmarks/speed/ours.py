@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from benchmarks.speed import inputs
-from continual_jax.arrays import matmul
 from continual_jax.backbones import Backbone
+from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import Config
 from gkde_jax import GKDEClassifier, GKDEConfig, kde_log_density, kde_loss
 from gkde_jax.bank import ModelBank

@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, digest, in_threads, joined, map_rows
 from continual_jax.backbones import patches
 from continual_jax.backbones.cache import cached_rows
 from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.weights import load_weights
 from continual_jax.devices import on_cpu, parallel, replicate
 from continual_jax.limits import MAX_MAGNITUDE, SMALL_SIDE
-from continual_jax.networks import MLP, infer
+from continual_jax.nn.layers import MLP, infer
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import in_threads, joined, map_rows
+from continual_jax.numerics.hashing import digest
 from continual_jax.settings import BackboneConfig, Config
 
 #: How many of the stream's first samples a backbone is fitted on.

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, map_in_chunks, map_rows, matmul
 from continual_jax.devices import on_cpu, parallel
 from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import map_in_chunks, map_rows
+from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import BackboneConfig
 
 # Relative to the data's own contrast and responses, so that the pixels' units have no effect.

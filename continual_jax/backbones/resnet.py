@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from continual_jax.networks import convolution
+from continual_jax.nn.layers import convolution
 
 
 class ResNet18(nn.Module):

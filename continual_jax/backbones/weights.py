@@ -10,7 +10,7 @@ from flax import traverse_util
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from continual_jax.arrays import PyTree
+from continual_jax.numerics import PyTree
 
 _FILE = "model.safetensors"
 # Turns transformers' names into timm's, in order.

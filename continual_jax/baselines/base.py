@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from continual_jax.arrays import PyTree, map_rows, pad_rows
 from continual_jax.backbones import Backbone
 from continual_jax.learner import Event, Learner, Parts
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import map_rows, pad_rows
 from continual_jax.scores import Scores
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree, pad_rows
 from continual_jax.baselines.base import Baseline
 from continual_jax.devices import replicate
-from continual_jax.networks import MLP, Classifier, cross_entropy, forward, widen
+from continual_jax.nn.layers import MLP, Classifier, cross_entropy, forward, widen
+from continual_jax.nn.optimise import TrainState, adam_step, check_finite, init_state
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import pad_rows
 from continual_jax.settings import Config, setting
-from continual_jax.training import TrainState, adam_step, check_finite, init_state
 
 
 @dataclasses.dataclass

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from continual_jax.arrays import PyTree
 from continual_jax.baselines.finetune import FineTune, NetworkConfig
+from continual_jax.nn.optimise import shuffled_batches
+from continual_jax.numerics import PyTree
 from continual_jax.settings import setting
-from continual_jax.training import shuffled_batches
 
 
 @dataclasses.dataclass

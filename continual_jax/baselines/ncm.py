@@ -5,8 +5,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from continual_jax.arrays import PyTree, pad_rows, rows_by_value, squared_distances
 from continual_jax.baselines.base import Baseline
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import pad_rows, rows_by_value
+from continual_jax.numerics.linalg import squared_distances
 from continual_jax.settings import Config
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from continual_jax.arrays import PyTree, matmul, pad_rows
 from continual_jax.baselines.base import Baseline
-from continual_jax.moments import add_outer_products, ridge_solve
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import pad_rows
+from continual_jax.numerics.linalg import matmul
+from continual_jax.numerics.moments import add_outer_products, ridge_solve
 from continual_jax.settings import Config, setting
 
 

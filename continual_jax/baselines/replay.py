@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from continual_jax.arrays import PyTree
 from continual_jax.baselines.finetune import FineTune, NetworkConfig
+from continual_jax.numerics import PyTree
 from continual_jax.settings import setting
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from continual_jax.arrays import PyTree, matmul, pad_rows, rows_by_value
 from continual_jax.baselines.ncm import NearestMean
 from continual_jax.limits import check_covariance
-from continual_jax.moments import add_outer_products, ridge_solve, scatter_rows
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import pad_rows, rows_by_value
+from continual_jax.numerics.linalg import matmul
+from continual_jax.numerics.moments import add_outer_products, ridge_solve, scatter_rows
 from continual_jax.settings import Config, setting
 
 

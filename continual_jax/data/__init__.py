@@ -5,12 +5,12 @@ import re
 import numpy as np
 from etils import epath
 
+from continual_jax.data.checks import as_inputs
 from continual_jax.data.dataset import Dataset, Inputs, hold_out, in_batches
 from continual_jax.data.folders import load_folder
 from continual_jax.data.images import Shape
 from continual_jax.data.npz import read_npz
 from continual_jax.data.tfds import load_tfds
-from continual_jax.inputs import as_inputs
 
 __all__ = ["Dataset", "Inputs", "hold_out", "in_batches", "load_dataset"]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from continual_jax.arrays import digest
+from continual_jax.data.checks import as_inputs, as_labels
 from continual_jax.data.images import Images
-from continual_jax.inputs import as_inputs, as_labels
+from continual_jax.numerics.hashing import digest
 
 Inputs = np.ndarray | Images
 

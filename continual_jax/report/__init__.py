@@ -15,9 +15,9 @@ from continual_jax.learner import Learner
 from continual_jax.model import Model
 from continual_jax.report import figures
 from continual_jax.report.runs import Run, embed_test_samples, find_runs, group_runs
-from continual_jax.scalars import read_scalars
+from continual_jax.run.scalars import read_scalars
+from continual_jax.run.sweep import FIGURES, format_figure, mean_and_deviation
 from continual_jax.store import Store, write_text
-from continual_jax.sweep import FIGURES, format_figure, mean_and_deviation
 
 # A large grid shows its best few settings in detail.
 _MAX_DETAILED = 8

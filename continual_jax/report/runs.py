@@ -12,8 +12,8 @@ from etils import epath
 from continual_jax.data import load_dataset
 from continual_jax.experiment import RESULTS
 from continual_jax.model import Model
+from continual_jax.run.streams import make_stream
 from continual_jax.store import Store
-from continual_jax.streams import make_stream
 
 _SEEDS = ("seed", "stream.order_seed")
 _EMBEDDED_SAMPLES = 600

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from continual_jax.devices import failing_together, highest
-from continual_jax.evaluation import Evaluation
-from continual_jax.interrupts import Interrupted, deferred_signals, stop_together
 from continual_jax.model import Model
-from continual_jax.scalars import ScalarLog
+from continual_jax.run.evaluation import Evaluation
+from continual_jax.run.scalars import ScalarLog
+from continual_jax.run.signals import Interrupted, deferred_signals, stop_together
+from continual_jax.run.streams import Stream
 from continual_jax.store import Store
-from continual_jax.streams import Stream
 
 _CHUNK = 2048
 _RISK_POINTS = 50

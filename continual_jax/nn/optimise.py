@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from continual_jax.arrays import Array, PyTree
 from continual_jax.devices import keep_whole, split_batch
+from continual_jax.numerics import Array, PyTree
 
 
 class TrainState(NamedTuple):

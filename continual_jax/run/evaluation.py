@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from continual_jax import metrics
 from continual_jax.model import Model
+from continual_jax.run import metrics
+from continual_jax.run.streams import Stream
 from continual_jax.scores import Scores
-from continual_jax.streams import Stream
 
 # How many of a task's training samples find the component that stands for the task.
 _PROBES = 128

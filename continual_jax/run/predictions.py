@@ -7,9 +7,9 @@ import numpy as np
 from etils import epath
 
 from continual_jax.data import Inputs
+from continual_jax.data.checks import as_inputs
 from continual_jax.data.folders import image_files, open_images
 from continual_jax.data.npz import read_inputs
-from continual_jax.inputs import as_inputs
 from continual_jax.model import Model
 from continual_jax.store import write_text
 

@@ -1,36 +1,17 @@
-"""Exact products, and padding and batching that keep the number of compiled shapes small."""
+"""Padding and batching that keep the number of compiled shapes small."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.interrupts import stop_if_asked
-
-Array = jax.Array | np.ndarray
-PyTree = Any
+from continual_jax.numerics import Array, PyTree
+from continual_jax.run.signals import stop_if_asked
 
 _MAX_THREADS = 8
-
-
-def matmul(a: Array, b: Array) -> jax.Array:
-    """`a @ b` in full float32. Accelerators otherwise round the inputs, which ruins distances."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-
-
-def dot_products(a: Array, b: Array) -> jax.Array:
-    """`matmul(a, b.T)`, in a form that XLA runs without copying `b`."""
-    return jnp.einsum("ad,bd->ab", a, b, precision=jax.lax.Precision.HIGHEST)
-
-
-def squared_distances(a: Array, b: Array) -> jax.Array:
-    """`[A,d]`, `[B,d]` -> `[A,B]`. Centre the inputs first: the expansion cancels far from the origin."""
-    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * dot_products(a, b), 0)
 
 
 def map_in_chunks(function: Callable[[PyTree], PyTree], tree: PyTree, chunk: int) -> PyTree:
@@ -101,15 +82,3 @@ def rows_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     order = np.argsort(values, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(values[order])) + 1) if len(values) else []
     return {int(values[rows[0]]): rows for rows in sorted(groups, key=lambda rows: rows[0])}
-
-
-def digest(tree: PyTree) -> str:
-    """A hash of a tree's structure, and of its arrays' types, shapes and values."""
-    hasher = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        array = np.asarray(leaf)
-        hasher.update(
-            f"{jax.tree_util.keystr(path, simple=True, separator='/')}:{array.dtype}{array.shape}".encode()
-        )
-        hasher.update(array.ravel().view(np.uint8).data)
-    return hasher.hexdigest()[:24]

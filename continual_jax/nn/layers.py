@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from continual_jax.arrays import PyTree
 from continual_jax.devices import parallel
+from continual_jax.numerics import PyTree
 
 
 class MLP(nn.Module):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import PyTree
+from continual_jax.numerics import PyTree
 
 
 def stack_trees(trees: Sequence[PyTree], slots: int) -> PyTree:

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.arrays import Array, dot_products, joined, padded_batches
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import joined, padded_batches
+from continual_jax.numerics.linalg import dot_products
 
 _LEAST_PANEL, _MAX_PANELS = 384, 6
 _BATCH = 1024

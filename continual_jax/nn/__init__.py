@@ -1,0 +1,1 @@
+"""Small Linen networks, and the gradient step that trains them."""
