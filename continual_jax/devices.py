@@ -76,6 +76,11 @@ def shard(tree: Any, local: bool = False) -> Any:
     return _place(_padded(tree, devices.size, np), NamedSharding(devices, _SPLIT))
 
 
+def on_first_device(x: jax.Array) -> jax.Array:
+    """Gathers an array where the work that is not divided takes place."""
+    return jax.device_put(x, jax.local_devices()[0]) if jax.local_device_count() > 1 else x
+
+
 def _place(tree: Any, sharding: NamedSharding) -> Any:
     if sharding.mesh.size == 1:
         return jax.device_put(tree)

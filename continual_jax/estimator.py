@@ -1,26 +1,38 @@
 """The scikit-learn interface that `GKDEClassifier` and `ODDLClassifier` share."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from etils import epath
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from continual_jax.data.checks import as_inputs, as_labels
-from continual_jax.learner import Learner
-from continual_jax.model import Model
+from continual_jax.data.checks import as_inputs, as_labels, as_weights
+from continual_jax.method import Method
+from continual_jax.model import Batch, Model
+from continual_jax.predictor import ModelPredictor
+from continual_jax.saving import load_model, save_model
 from continual_jax.scores import Scores
+from continual_jax.settings import Config
 from continual_jax.store import Store
+
+
+class _Fitted(NamedTuple):
+    """All that an estimator has learned. It is replaced in one assignment, and never changed."""
+
+    model: Model
+    feature_names: list[str] | None
 
 
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that keeps learning.
 
     Inputs are vectors `[N,D]` or images `[N,H,W]` or `[N,H,W,C]`, as arrays or data frames. Labels are any
-    integers or strings, and need not be declared ahead.
+    integers or strings, and need not be declared ahead. After any exception or interrupt it is the old model
+    or the new one, and any number of threads may predict while one learns.
 
     Args:
       preset: `"default"`, or `"paper"` for the method as published.
@@ -28,14 +40,11 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         inputs to features, a Linen module, or a `(Linen module, variables)` pair.
       config: any other settings by dotted name, such as `{"pool.anchors_per_class": 64}`.
       random_state: the seed.
-
-    Attributes:
-      classes_: the labels met so far, sorted.
-      model_: the underlying `Model`.
     """
 
-    _learner_type: ClassVar[type[Learner]]
-    model_: Model
+    #: A subclass that sets this makes an estimator of any `Method`.
+    method_type: ClassVar[type[Method]]
+    _fitted: _Fitted
 
     def __init__(
         self,
@@ -49,80 +58,130 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         self.config = config
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Forgets everything, and learns from `X` and `y`."""
-        return self._learn(X, y, first=True, whole=True)
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fitted")
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Learns from more samples, of new or known classes. `classes` is accepted and not needed."""
-        return self._learn(X, y, first=not hasattr(self, "model_"), whole=False)
+    @property
+    def _current(self) -> _Fitted:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit or partial_fit")
+        return self._fitted
 
-    def _learn(self, X: Any, y: Any, first: bool, whole: bool) -> Self:
-        x = self._inputs(X, check_columns=not first)
-        if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        if np.asarray(y).shape[1:] == (1,):
-            y = column_or_1d(y, warn=True)
-        y = as_labels(y, len(x))
-        model = self._new_model(x, y) if first else self.model_
-        model.teach(x, y, whole)
-        if first:
-            validate_data(self, X if x.ndim == 2 and hasattr(X, "columns") else x, skip_check_array=True)
-        self.model_, self.classes_ = model, np.sort(model.labels)
-        return self
+    @property
+    def model_(self) -> Model:
+        return self._current.model
 
-    def _new_model(self, x: np.ndarray, y: np.ndarray) -> Model:
-        named = isinstance(self.backbone, str)
-        overrides = {"seed": self.random_state or 0, "backbone.name": self.backbone if named else "custom"}
-        config = self._learner_type.config_type.create(self.preset, overrides | dict(self.config or {}))
-        return Model.create(
-            self._learner_type, config, x, y[:0], None if named else self.backbone, provisional=True
-        )
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels met so far, sorted."""
+        return np.sort(self.model_.labels)
 
-    def _inputs(self, X: Any, check_columns: bool = True) -> np.ndarray:
-        # This gives scikit-learn's own messages for input that is not a table of numbers.
-        x = check_array(X, accept_sparse=True, allow_nd=True, ensure_all_finite=False, input_name="X")
-        x = as_inputs(x.toarray() if sparse.issparse(x) else x, "X")
-        if check_columns and x.ndim == 2 and len(self.model_.backbone.shape) == 1:
-            validate_data(self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True)
-        return x
+    @property
+    def n_features_in_(self) -> int:
+        return self.model_.backbone.shape[0]
 
-    def _apply(self, X: Any, function: Callable[[Scores], np.ndarray]) -> np.ndarray:
-        check_is_fitted(self)
-        return np.concatenate([function(scores) for scores in self.model_.scores(self._inputs(X))])
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if self._current.feature_names is None:
+            raise AttributeError("the estimator was not fitted on named columns")
+        return np.array(self._current.feature_names, object)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Each sample's label. It does not depend on the rest of the batch."""
-        return self._apply(X, lambda scores: self.model_.labels[scores.predict()])
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """`[N,C]` probabilities, in the order of `classes_`."""
-        return self._apply(X, Scores.probabilities)[:, np.argsort(self.model_.labels)]
-
-    def score_samples(self, X: Any) -> np.ndarray:
-        """How familiar each sample is. As elsewhere in scikit-learn, lower means more novel."""
-        return self._apply(X, lambda scores: np.float64(1) * scores.familiarity)
+    @property
+    def predictor_(self) -> ModelPredictor:
+        """The model as it stands, as a pytree with a traceable `log_proba`."""
+        model = self.model_
+        return ModelPredictor(*model.predictor, np.argsort(model.labels))
 
     @property
     def holds_raw_samples_(self) -> bool:
-        """Whether `save` would write any training sample as it was given, or its features."""
-        check_is_fitted(self)
+        """Whether a training sample, or its features, could be read from what `save` writes."""
         return self.model_.holds_raw_samples
+
+    def __dir__(self) -> list[str]:
+        # Tools that list attributes also read them, and reading `predictor_` fits it.
+        return [name for name in super().__dir__() if name != "predictor_"]
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Forgets everything, and learns from `X` and `y`. A weight of k counts as k copies of a sample."""
+        return self._learn(None, X, y, sample_weight, ends_task=True)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learns from more samples, of new or known classes. `classes` is accepted and not needed."""
+        return self._learn(getattr(self, "_fitted", None), X, y, sample_weight, ends_task=False)
+
+    def _learn(self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, ends_task: bool) -> Self:
+        x = self._inputs(X, old)
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        y = as_labels(column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y, len(x))
+        weights = np.ones(len(y), np.float32) if sample_weight is None else as_weights(sample_weight, len(y))
+        if not weights.all():
+            if not weights.any() and not old:
+                raise ValueError("sample_weight is zero for every sample")
+            x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
+        model, names = old or self._start(X, Batch(x, y, weights))
+        if sample_weight is not None and not model.method.weighted:
+            raise ValueError(f"sample_weight is for the defaults, and preset={self.preset} has no use for it")
+        self._fitted = _Fitted(model.teach(x, y, weights, ends_task) if len(y) else model, names)
+        return self
+
+    def _config(self) -> Config:
+        name = self.backbone if isinstance(self.backbone, str) else "custom"
+        overrides = {"seed": self.random_state or 0, "backbone.name": name, **(self.config or {})}
+        return self.method_type.config_type.create(self.preset, overrides)
+
+    def _start(self, X: Any, first: Batch) -> _Fitted:
+        custom = None if isinstance(self.backbone, str) else self.backbone
+        model = Model.create(self.method_type, self._config(), first.x, first.y[:0], custom, first.weights)
+        if model.backbone.learns_from_data and len(first.y) < model.opening_size:
+            model = model.but(opening=first._replace(y=np.zeros(0, np.int32)).empty)
+        blank = (
+            BaseEstimator()
+        )  # `validate_data` sets attributes, which `self` must not get ahead of the model.
+        if first.x.ndim == 2 and hasattr(X, "columns"):
+            validate_data(blank, X, skip_check_array=True)
+        return _Fitted(
+            model, blank.feature_names_in_.tolist() if hasattr(blank, "feature_names_in_") else None
+        )
+
+    def _inputs(self, X: Any, fitted: _Fitted | None) -> np.ndarray:
+        known = fitted.model.backbone.shape if fitted and not fitted.feature_names else None
+        if type(X) is np.ndarray and X.dtype.kind == "f" and X.size and X.shape[1:] == known:
+            return as_inputs(X, "X")  # scikit-learn's checks would take as long as a prediction.
+        # This gives scikit-learn's own messages for input that is not a table of numbers.
+        x = check_array(X, accept_sparse=True, allow_nd=True, ensure_all_finite=False, input_name="X")
+        x = as_inputs(x.toarray() if sparse.issparse(x) else x, "X")
+        if fitted and x.ndim == 2 and len(fitted.model.backbone.shape) == 1:
+            validate_data(self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True)
+        return x
+
+    def _apply(self, X: Any, function: Callable[[Scores, np.ndarray], np.ndarray]) -> np.ndarray:
+        fitted = self._current
+        return np.concatenate(
+            [function(s, fitted.model.labels) for s in fitted.model.scores(self._inputs(X, fitted))]
+        )
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each sample's label. It does not depend on the rest of the batch."""
+        return self._apply(X, lambda scores, labels: labels[scores.predict()])
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`[N,C]` probabilities, in the order of `classes_`."""
+        return self._apply(X, lambda scores, labels: scores.probabilities(len(labels))[:, np.argsort(labels)])
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """How familiar each sample is. As elsewhere in scikit-learn, lower means more novel."""
+        return self._apply(X, lambda scores, _: scores.familiarity.astype(np.float64))
 
     def save(self, folder: epath.PathLike) -> None:
         """Saves the whole state. If `folder` holds a model, it is replaced in one step."""
-        check_is_fitted(self)
-        self.model_.save(Store(folder), self._description())
+        model, names = self._current
+        save_model(model, Store(folder), {"feature_names": names})
 
     def export(self, folder: epath.PathLike) -> None:
         """Saves a model that predicts the same, and has no memory of raw samples."""
-        check_is_fitted(self)
-        self.model_.without_samples().save(Store(folder), self._description())
-
-    def _description(self) -> dict[str, Any]:
-        return (
-            {"feature_names": self.feature_names_in_.tolist()} if hasattr(self, "feature_names_in_") else {}
-        )
+        model, names = self._current
+        save_model(model.without_samples(), Store(folder), {"feature_names": names})
 
     @classmethod
     def load(cls, folder: epath.PathLike, backbone: Any = None) -> Self:
@@ -130,19 +189,16 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
         `backbone` is the custom backbone that it had, or a new place for its pretrained weights.
         """
-        store = Store(folder)
-        model = Model.load(store, [cls._learner_type], backbone)
-        defaults, settings = type(model.config)().flat(), model.config.flat()
-        seed, name = settings.pop("seed"), settings.pop("backbone.name")
-        changed = {key: value for key, value in settings.items() if value != defaults[key]}
-        self = cls(backbone=backbone if name == "custom" else name, config=changed or None, random_state=seed)
-        self.model_, self.classes_, self.n_features_in_ = (
-            model,
-            np.sort(model.labels),
-            model.backbone.shape[0],
+        model, manifest = load_model(Store(folder), [cls.method_type], backbone)
+        preset, settings = model.config.preset, model.config.flat()
+        seed, name, defaults = (
+            settings.pop("seed"),
+            settings.pop("backbone.name"),
+            model.config.create(preset).flat(),
         )
-        if names := store.manifest().get("feature_names"):
-            self.feature_names_in_ = np.array(names, object)
+        changed = {key: value for key, value in settings.items() if value != defaults[key]}
+        self = cls(preset, backbone if name == "custom" else name, changed or None, seed)
+        self._fitted = _Fitted(model, manifest.get("feature_names"))
         return self
 
     def __sklearn_tags__(self) -> Any:

@@ -1,6 +1,7 @@
-"""One run: feeds a stream to a learner, evaluates it, and keeps a checkpoint to resume from."""
+"""One run: feeds a stream to a method, evaluates it, and keeps a checkpoint to resume from."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import logging
@@ -17,11 +18,12 @@ from etils import epath
 from continual_jax.backbones import FITTING_SAMPLES
 from continual_jax.data import Dataset, load_dataset
 from continual_jax.devices import failing_together, is_writer, num_hosts, require_same
-from continual_jax.learner import Learner
+from continual_jax.method import Method
 from continual_jax.model import Model
-from continual_jax.numerics.hashing import digest
-from continual_jax.run.loop import Position, Trainer
+from continual_jax.numerics.trees import digest
+from continual_jax.run.loop import Loop, Position
 from continual_jax.run.streams import Stream, make_stream
+from continual_jax.saving import load_model, model_parts, saved_config
 from continual_jax.settings import Config
 from continual_jax.store import Store, write_text
 
@@ -31,7 +33,7 @@ _LIBRARIES = ("continual-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoi
 
 
 def run(
-    learner_type: type[Learner],
+    method: type[Method],
     config: Config,
     dataset: str | Dataset,
     workdir: epath.PathLike | None = None,
@@ -45,8 +47,8 @@ def run(
     """Trains and evaluates, or continues the same run if `workdir` holds it, and returns the results.
 
     Args:
-      learner_type: `GKDE`, `ODDL` or a baseline.
-      config: the method's config.
+      method: `GKDE`, `ODDL`, a baseline, or your own `Method`.
+      config: the method's config, or that of its published form.
       dataset: a name or path for `load_dataset`, or the data.
       workdir: gets the model, `results.json` and the logs. The default is a folder under `runs/` that is
         named after the method, the data and the config.
@@ -73,14 +75,14 @@ def run(
     position = Position(data.fingerprint(), source is not None)
     if workdir is None:
         identity = json.dumps([position.data, config.flat(), source and source.manifest()["parts"]])
-        workdir = f"runs/{learner_type.name}-{digest(identity)[:8]}"
+        workdir = f"runs/{method.name}-{digest(identity)[:8]}"
     store = Store(workdir)
 
     results_path = store.folder / RESULTS
     with contextlib.ExitStack() as stack:
         with failing_together():
             stack.enter_context(store.locked())
-            model, position = _open(learner_type, config, stream, store, source, position)
+            model, position = _open(method, config, stream, store, source, position)
             finished = position.stage == len(stream.stages) and results_path.exists()
         state = json.dumps([config.flat(), position.data, position.stage, position.offset, finished])
         require_same(state, "the hosts differ in their settings, data or checkpoint: give them one workdir")
@@ -90,22 +92,23 @@ def run(
         if is_writer():
             results_path.unlink(missing_ok=True)
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
-        model.backbone.cache_dir = cache_dir
-        trainer = Trainer(model, stream, store, position, started - position.seconds, checkpoint_seconds)
-        trainer.train(on_progress)
+        position.seconds += time.monotonic() - started
+        loop = Loop(model, stream, store, position, checkpoint_seconds, cache_dir)
+        loop.train(on_progress)
 
-        results = {"method": learner_type.name, **trainer.evaluation.summary(position.matrix)}
+        results = {"method": method.name, **loop.evaluation.summary(loop.model, position.matrix)}
         if untrained := results["untrained_test_samples"]:
             on_note(f"{untrained} test samples are of classes that were never trained. They count as wrong.")
         results |= {
-            "seconds": trainer.seconds,
-            "checkpoint_seconds": trainer.saving_seconds,
-            "model_bytes": sum(np.asarray(a).nbytes for a in jax.tree.leaves(model.parts())),
+            "seconds": loop.seconds,
+            "checkpoint_seconds": loop.saving_seconds,
+            "model_bytes": sum(np.asarray(a).nbytes for a in jax.tree.leaves(model_parts(loop.model))),
             "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
             "stage_sizes": [len(samples) for _, samples in stream.stages],
             "task_classes": [classes.tolist() for classes in stream.classes],
             "workdir": str(store.folder),
             "backbone": model.backbone.config.name,
+            "preset": config.preset,
             "config": config.flat(),
             "versions": {"python": platform.python_version()}
             | {name: importlib.metadata.version(name) for name in _LIBRARIES},
@@ -128,7 +131,7 @@ def _locate(dataset: str) -> str:
 
 
 def _open(
-    learner_type: type[Learner],
+    method: type[Method],
     config: Config,
     stream: Stream,
     store: Store,
@@ -136,19 +139,20 @@ def _open(
     fresh: Position,
 ) -> tuple[Model, Position]:
     """The model to train: the interrupted one, the one to start from, or a new one."""
+    settings = {"preset": config.preset} | config.flat()
     if store.exists():
         manifest = store.manifest()
         same_data = manifest.get("run", {}).get("data") == fresh.data
         in_place = source is not None and source.folder == store.folder
         if same_data or not in_place:
-            _refuse_other_settings(store, learner_type, config.flat())
+            _refuse_other_settings(store, method, settings)
             if not same_data:
                 raise ValueError(
                     f"{store.folder} holds a model of different data: change the workdir, or give --model"
                 )
             if manifest["run"]["continued"] != fresh.continued and not in_place:
                 raise ValueError(f"{store.folder} holds a run that differs in whether it was given --model")
-            return Model.load(store, [learner_type]), Position(**manifest["run"])
+            return load_model(store, [method])[0], Position(**manifest["run"])
     elif (store.folder / RESULTS).exists():
         raise ValueError(f"{store.folder} has a {RESULTS} that belongs to no model: use another workdir")
 
@@ -156,26 +160,25 @@ def _open(
     if source is None:
         labels = np.unique(np.concatenate([samples.y for _, samples in stream.stages]))
         # A task-free model must not depend on where the first task ends.
-        x = stream.opening(FITTING_SAMPLES) if learner_type.task_free else start.x
-        return Model.create(learner_type, config, x, labels), fresh
-    _refuse_other_settings(
-        source, learner_type, {k: v for k, v in config.flat().items() if not k.startswith("stream.")}
-    )
-    model = Model.load(source, [learner_type])
-    model.config = config
+        x = stream.opening(FITTING_SAMPLES) if method.task_free else start.x
+        return Model.create(method, config, x, labels), fresh
+    _refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
+    model = load_model(source, [method])[0].caught_up
+    model = model.but(method=dataclasses.replace(model.method, config=config))
     # Inputs or labels that do not suit the model must fail before anything is written.
-    model.backbone(start[:1].x), model.class_numbers(start.y)
+    model.backbone.prepare(start[:1].x), model.class_numbers(start.y)
     return model, fresh
 
 
-def _refuse_other_settings(store: Store, learner_type: type[Learner], settings: dict[str, Any]) -> None:
+def _refuse_other_settings(store: Store, method: type[Method], settings: dict[str, Any]) -> None:
     manifest = store.manifest()
-    if manifest["method"] != learner_type.name:
+    if manifest["method"] != method.name:
         raise ValueError(f"{store.folder} holds a model of another method, {manifest['method']}")
-    saved = learner_type.config_type.create(overrides=manifest["config"]).flat()
+    config = saved_config(manifest, [method])[1]
+    saved = {"preset": config.preset} | config.flat()
     if changes := [
         f"{name} is {saved[name]!r} there, not {value!r}"
         for name, value in settings.items()
-        if saved[name] != value
+        if saved.get(name, value) != value
     ]:
         raise ValueError(f"{store.folder} holds a model with a different config: {'; '.join(changes)}")

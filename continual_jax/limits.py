@@ -8,6 +8,7 @@ MAX_FEATURES = 1_000_000
 MAX_CLASSES = 10_000
 #: Squares of features, summed over a long stream, must fit a float32.
 MAX_MAGNITUDE = 1e14
+MAX_WEIGHT = 1e9
 #: Images up to this side keep their size and get the patches backbone. Larger ones count as photographs.
 SMALL_SIDE = 64
 

@@ -1,176 +1,189 @@
-"""A whole model: a backbone, a learner, and the labels that its class numbers stand for."""
+"""A whole model, as one immutable value: a backbone, a method's state, and its classes' labels."""
 
 import dataclasses
-import os
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
+from continual_jax.backbones.extraction import device_features, host_features
 from continual_jax.data import Inputs, in_batches
-from continual_jax.devices import by_shares
-from continual_jax.learner import Event, Learner, Parts
 from continual_jax.limits import MAX_FEATURES, check_classes, check_limit
-from continual_jax.numerics.batching import joined
-from continual_jax.run.streams import Samples
+from continual_jax.method import Info, Method
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import BLOCK, bucket, pad_rows
+from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
-from continual_jax.store import Store
 
 
-@dataclasses.dataclass
+class Batch(NamedTuple):
+    """Samples that a model holds back, with their class numbers."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+
+    def after(self, earlier: "Batch | None") -> "Batch":
+        return Batch(*(np.concatenate(pair) for pair in zip(earlier or self.empty, self, strict=True)))
+
+    @property
+    def empty(self) -> "Batch":
+        return Batch(*(column[:0] for column in self))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Model:
-    """The commands and the estimators both work through this. Inputs have passed `inputs.as_inputs`."""
+    """The commands and the estimators both work through this. Inputs have passed `checks.as_inputs`."""
 
-    config: Config
+    method: Method
     backbone: Backbone
-    learner: Learner
+    state: Any
     #: The label of each class number.
     labels: np.ndarray
-
-    #: The first inputs and labels, kept while there are too few to fit the backbone for good.
-    opening: tuple[np.ndarray, np.ndarray] | None = None
-    _behind: bool = False
+    #: The first inputs, kept while there are too few to fit the backbone for good.
+    opening: Batch | None = None
+    #: The features of small calls, which gather until they are worth an update.
+    waiting: Batch | None = None
+    #: The predictor, if it was saved with this state.
+    fitted: Predictor | None = None
 
     @classmethod
     def create(
         cls,
-        learner_type: type[Learner],
+        kind: type[Method],
         config: Config,
         x: np.ndarray,
         labels: np.ndarray,
         custom: Any = None,
-        provisional: bool = False,
+        weights: Any = None,
     ) -> "Model":
         """An untrained model.
 
         Args:
-          learner_type: the method.
-          config: its config.
-          x: the start of the stream.
+          kind: the method.
+          config: its config, or that of its published form.
+          x: the start of the stream, which the backbone is fitted on.
           labels: the classes known ahead, in the order of their numbers.
           custom: the backbone, if the config names `custom`.
-          provisional: `x` may be too short, so `teach` fits the backbone again once it has enough.
+          weights: those of `x`.
         """
-        backbone = Backbone.fit(config, x, custom)
+        backbone = Backbone.fit(config, x, custom, weights)
         check_limit(backbone.dimension, MAX_FEATURES, "features", "use a backbone, or reduce the dimension")
-        provisional = provisional and backbone.learns_from_data and len(x) < _enough(learner_type)
-        opening = (x[:0], labels[:0]) if provisional else None
-        return cls(config, backbone, learner_type(config, backbone, len(labels)), labels, opening)
+        method = kind.for_config(config)(config, backbone)
+        return cls(method, backbone, method.init(backbone.dimension, len(labels)), labels)
 
     @property
-    def holds_raw_samples(self) -> bool:
-        return self.opening is not None or self.learner.holds_raw_samples
+    def config(self) -> Any:
+        return self.method.config
+
+    def but(self, **changes: Any) -> "Model":
+        return dataclasses.replace(self, fitted=changes.pop("fitted", None), **changes)
 
     def class_numbers(self, y: np.ndarray) -> np.ndarray:
         """The class number of each label, or -1 if the model has not met it."""
-        if len(self.labels) and (self.labels.dtype.kind == "U") != (y.dtype.kind == "U"):
+        if len(self.labels) and len(y) and (self.labels.dtype.kind == "U") != (y.dtype.kind == "U"):
             raise ValueError(
                 f"the model's labels are like {self.labels[0].item()!r}, but got {y[0].item()!r}"
             )
         numbers = {label: i for i, label in enumerate(self.labels.tolist())}
         return np.array([numbers.get(label, -1) for label in y.tolist()], np.int32)
 
-    def _labels_with(self, y: np.ndarray) -> np.ndarray:
-        """The labels, with the new ones in `y` after them in order of arrival."""
-        unknown = y[self.class_numbers(y) < 0]
+    def with_labels(self, y: np.ndarray) -> "Model":
+        """A model with room for the new labels in `y`, which are numbered in order of arrival."""
+        if not len(unknown := y[self.class_numbers(y) < 0]):
+            return self
         labels = np.concatenate([self.labels, unknown[np.sort(np.unique(unknown, return_index=True)[1])]])
         check_classes(len(labels))
-        return labels if len(unknown) else self.labels
+        return self.but(
+            labels=labels, state=self.method.grow(self.state, self.backbone.dimension, len(labels))
+        )
 
-    def learn(self, features: np.ndarray, y: np.ndarray) -> list[Event]:
-        """Learns from the backbone's features."""
-        labels = self._labels_with(y)
-        events = self.learner.learn(features, dataclasses.replace(self, labels=labels).class_numbers(y))
-        self.labels, self.opening = labels, None
-        return events
+    def features(self, batches: Iterable[np.ndarray], count: int) -> Array:
+        """The features of `count` inputs on the device, with spare rows if the method takes padding."""
+        return device_features(self.backbone, batches, self._padded(count))
 
-    def teach(self, x: np.ndarray, y: np.ndarray, ends_task: bool) -> None:
-        """Learns from inputs. Bad input raises before anything changes."""
-        features = self.features(in_batches(x))
-        if self.opening is None:
-            self.learn(features, y)
+    def _padded(self, count: int) -> int:
+        return bucket(count, BLOCK) if self.method.weighted else count
+
+    def learn(
+        self, features: Array, y: np.ndarray, weights: np.ndarray | None = None
+    ) -> tuple["Model", Info]:
+        """One update, from the backbone's features and their class numbers."""
+        size, batch = self._padded(len(y)), [features, y]
+        if self.method.weighted:
+            weights = np.ones(len(y), np.float32) if weights is None else weights
+            batch = [a if len(a) == size else pad_rows(a, size) for a in (features, y, weights)]
+        state, info = self.method.learn(self.state, *batch)
+        return self.but(state=state), info
+
+    def teach(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, ends_task: bool = False) -> "Model":
+        """The model after some labelled inputs."""
+        model = self.with_labels(y)
+        batch = Batch(x, model.class_numbers(y), weights)
+        if model.opening is not None:
+            host_features(model.backbone, in_batches(x))  # Bad input must fail now.
+            batch = batch.after(model.opening)
+            model = model.but(opening=batch)
+            if len(batch.y) >= self.opening_size or (ends_task and not self.method.task_free):
+                model = model.caught_up
+        elif self.method.can_wait(len(y) + (len(model.waiting.y) if model.waiting else 0), batch.y):
+            model = model.but(
+                waiting=batch._replace(x=host_features(model.backbone, [x])).after(model.waiting)
+            )
+        elif model.waiting:
+            model = model.but(
+                waiting=batch._replace(x=host_features(model.backbone, in_batches(x))).after(model.waiting)
+            ).caught_up
         else:
-            self.labels = self._labels_with(y)
-            self.opening = np.concatenate([self.opening[0], x]), np.concatenate([self.opening[1], y])
-            self._behind = True
-            if len(self.opening[1]) >= _enough(type(self.learner)) or (
-                ends_task and not self.learner.task_free
-            ):
-                self._catch_up()
-                self.opening = None
-        if ends_task:
-            self.learner.end_task()
+            model = model.learn(model.features(in_batches(x), len(y)), *batch[1:])[0]
+        return model.end_task() if ends_task else model
 
-    def _catch_up(self) -> None:
-        """Starts afresh from the opening samples. They may come one by one, so this waits until needed."""
-        if self._behind and self.opening is not None:
-            x, y = self.opening
-            fresh = Model.create(type(self.learner), self.config, x, self.labels)
-            fresh.learn(fresh.features(in_batches(x)), y)
-            self.backbone, self.learner, self._behind = fresh.backbone, fresh.learner, False
+    @property
+    def opening_size(self) -> int:
+        """The samples that settle the backbone. A task-free model must not depend on its first call."""
+        return FITTING_SAMPLES if self.method.task_free else 16
 
-    def features(self, batches: Iterable[np.ndarray]) -> np.ndarray:
-        return joined([self.backbone(x) for x in batches])
+    def end_task(self) -> "Model":
+        return self.but(state=self.method.end_task(self.state))
 
-    def stream_features(self, samples: Samples) -> np.ndarray:
-        """The features of part of a stream. Joined hosts each read and extract a share."""
-        return by_shares(lambda share: self.features(samples[share].batches()), len(samples))
+    @functools.cached_property
+    def _caught_up(self) -> "Model":
+        if self.opening is None:
+            return self.but(waiting=None).learn(*self.waiting)[0]  # type: ignore[misc]
+        x, y, weights = self.opening
+        fresh = Model.create(type(self.method), self.config, x, self.labels, weights=weights)
+        return fresh.learn(fresh.features(in_batches(x), len(y)), y, weights)[0]
+
+    @property
+    def caught_up(self) -> "Model":
+        """The model with nothing held back."""
+        return self._caught_up if self.opening or self.waiting else self
+
+    @functools.cached_property
+    def predictor(self) -> tuple[Backbone, Predictor]:
+        """Fitted on first use. It is a function of this model alone, so threads that race here agree."""
+        if self.fitted is not None:
+            return self.backbone, self.fitted
+        return self.caught_up.backbone, self.method.predictor(self.caught_up.state)
 
     def scores(self, x: Inputs) -> Iterator[Scores]:
         """Scores inputs in batches, because scores hold a value for every component and class."""
-        self._catch_up()
-        return (self.learner.scores(self.backbone(batch)) for batch in in_batches(x))
+        backbone, head = self.predictor
+        return (head.scores(host_features(backbone, [batch])) for batch in in_batches(x))
+
+    @property
+    def num_components(self) -> int:
+        return len(self.predictor[1].scores(np.zeros((1, self.backbone.dimension), np.float32)).classes)
+
+    @property
+    def holds_raw_samples(self) -> bool:
+        return bool(self.opening or self.waiting) or self.method.holds_raw_samples(self.state)
 
     def without_samples(self) -> "Model":
         """A model that predicts the same, with its raw samples folded in or dropped."""
-        self._catch_up()
-        return dataclasses.replace(self, learner=self.learner.without_samples(), opening=None)
-
-    def parts(self) -> Parts:
-        self._catch_up()
-        parts = {"backbone": self.backbone.state, **self.learner.parts()}
-        if self.opening is not None:
-            parts["opening"] = {"x": self.opening[0], "y": self.class_numbers(self.opening[1])}
-        return parts
-
-    def save(self, store: Store, extra: dict[str, Any] | None = None) -> None:
-        description = {
-            "method": self.learner.name,
-            "holds_raw_samples": self.holds_raw_samples,
-            "config": self.config.flat(),
-            "backbone": self.backbone.config.name,
-            "input_shape": self.backbone.shape,
-            "labels": self.labels.tolist(),
-            "label_dtype": self.labels.dtype.name if self.labels.dtype.kind != "U" else "str",
-        }
-        store.save(description | (extra or {}), self.parts())
-
-    @classmethod
-    def load(cls, store: Store, learner_types: Iterable[type[Learner]], backbone: Any = None) -> "Model":
-        """Opens a model of any of the given methods.
-
-        `backbone` is the custom backbone that it was trained with, or a new place for its pretrained weights.
-        """
-        method = store.manifest()["method"]
-        learner_type = next((kind for kind in learner_types if kind.name == method), None)
-        if learner_type is None:
-            raise ValueError(f"{store.folder} holds a model of another method, {method}")
-        manifest, parts = store.load()
-        config = learner_type.config_type.create(overrides=manifest["config"])
-        if isinstance(backbone, str | os.PathLike):
-            config.backbone.weights, backbone = os.fspath(backbone), None
-        resolved = dataclasses.replace(config.backbone, name=manifest["backbone"])
-        custom = backbone[0] if isinstance(backbone, tuple) else backbone
-        fitted = Backbone(resolved, tuple(manifest["input_shape"]), parts.pop("backbone"), custom)
-        fitted.verify()
-        labels, opening = np.array(manifest["labels"], manifest["label_dtype"]), parts.pop("opening", None)
-        learner = learner_type(config, fitted, len(labels))
-        learner.restore(parts)
-        return cls(config, fitted, learner, labels, opening and (opening["x"], labels[opening["y"]]))
-
-
-def _enough(learner_type: type[Learner]) -> int:
-    """The samples that settle the backbone. A task-free model must not depend on its first call's size."""
-    return FITTING_SAMPLES if learner_type.task_free else 16
+        return self.caught_up.but(
+            state=self.method.without_samples(self.caught_up.state), fitted=self.predictor[1]
+        )

@@ -1,9 +1,14 @@
-"""What a learner says about a batch of samples."""
+"""What a predictor says about a batch of samples."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.special import log_softmax
+from scipy import special
+
+from continual_jax.numerics.batching import pad_rows
 
 
 class Scores(NamedTuple):
@@ -24,14 +29,17 @@ class Scores(NamedTuple):
     familiarity: np.ndarray
 
     @classmethod
-    def from_components(cls, route: np.ndarray, within: np.ndarray, classes: np.ndarray) -> "Scores":
-        """For independent components: P(class) = Σ_k P(k | x) P(class | x, k), which is GKDE's Eq. 1."""
-        joint = (log_softmax(route, axis=1)[..., None] + log_softmax(within, axis=2))[:, classes >= 0]
-        known = classes[classes >= 0]
-        order = np.argsort(known, kind="stable")
-        numbers, starts = np.unique(known[order], return_index=True)
-        logits = np.full((len(route), classes.max() + 1), -np.inf, joint.dtype)
-        logits[:, numbers] = np.logaddexp.reduceat(joint[:, order], starts, axis=1)
+    def from_components(cls, route: Any, within: Any, classes: np.ndarray) -> "Scores":
+        """For independent components: P(class) = Σ_k P(k | x) P(class | x, k), which is GKDE's Eq. 1.
+
+        `route` and `within` may be traced.
+        """
+        xp, maths = (np, special) if isinstance(route, np.ndarray) else (jnp, jax.nn)
+        joint = maths.log_softmax(route, axis=1)[..., None] + maths.log_softmax(within, axis=2)
+        # Row c lists class c's places in the flattened table.
+        places = class_table([np.flatnonzero(classes == c) for c in range(classes.max() + 1)])
+        terms = xp.where(places >= 0, joint.reshape(len(route), -1)[:, places], np.finfo(np.float32).min)
+        logits = xp.where(places[:, 0] >= 0, maths.logsumexp(terms, axis=2), -np.inf)
         return cls(route, within, classes, logits, route.max(1))
 
     @classmethod
@@ -52,12 +60,13 @@ class Scores(NamedTuple):
             within = np.where(np.isin(classes, among), within, -np.inf)
         return classes[rows, within.argmax(1)]
 
-    def probabilities(self) -> np.ndarray:
-        """`[B,C]` class probabilities."""
-        return np.exp(log_softmax(self.logits.astype(np.float64), axis=1))
+    def probabilities(self, num_classes: int | None = None) -> np.ndarray:
+        """`[B,C]` class probabilities, with zeros for any more classes up to `num_classes`."""
+        probabilities = special.softmax(self.logits.astype(np.float64), axis=1)
+        return pad_rows(probabilities.T[:num_classes], num_classes or probabilities.shape[1]).T
 
 
-def class_table(class_lists: list) -> np.ndarray:
+def class_table(class_lists: Sequence) -> np.ndarray:
     """Lists of classes, one a component, as the padded `classes` array of `Scores`."""
     table = np.full((len(class_lists), max(map(len, class_lists))), -1)
     for row, classes in zip(table, class_lists, strict=True):

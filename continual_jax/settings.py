@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import numbers
+import operator
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def setting(
     return dataclasses.field(default=default, metadata={"description": description, **rules})
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class StreamConfig:
     """How a data set becomes a stream."""
 
@@ -58,7 +59,7 @@ class StreamConfig:
     evaluations: int = setting(20, "The most rows of the accuracy matrix that are measured.", least=1)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class BackboneConfig:
     """How inputs become features."""
 
@@ -79,59 +80,87 @@ class BackboneConfig:
     mirror: bool = setting(False, "patches: averages with the mirror image. Suits photographs, not text.")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Config:
     """The whole recipe for a run. Each method adds its own fields."""
 
     seed: int = setting(0, "Seeds the stream, the backbone and the learner.", least=0, most=2**31 - 1)
-    stream: StreamConfig = dataclasses.field(default_factory=StreamConfig)
-    backbone: BackboneConfig = dataclasses.field(default_factory=BackboneConfig)
+    stream: StreamConfig = StreamConfig()
+    backbone: BackboneConfig = BackboneConfig()
 
-    #: What `preset="paper"` changes, by dotted name.
-    PAPER: typing.ClassVar[Mapping[str, Any]] = {}
-    #: The paper's benchmarks. Each is a preset that changes these settings on top of `PAPER`.
-    BENCHMARKS: typing.ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    #: What `auto` means for colour images when the backbone is fine-tuned.
-    FINE_TUNED_BACKBONE: typing.ClassVar[str] = "slim_resnet18"
-
-    @classmethod
-    def presets(cls) -> dict[str, Mapping[str, Any]]:
-        benchmarks = {f"paper-{name}": {**cls.PAPER, **values} for name, values in cls.BENCHMARKS.items()}
-        return {"default": {}, "paper": cls.PAPER, **benchmarks}
+    #: Each preset's settings by dotted name. The first preset names this kind of config.
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}}
+    #: The config of the method as published, if this is the config of its default.
+    PAPER: ClassVar[type["Config"] | None] = None
+    #: What `auto` means for colour images when the backbone is fine-tuned. None if it cannot be.
+    FINE_TUNED_BACKBONE: ClassVar[str | None] = None
 
     @classmethod
-    def create(cls, preset: str = "default", overrides: Mapping[str, Any] | None = None) -> Self:
+    def kinds(cls) -> dict[str, type["Config"]]:
+        """The config class of each preset."""
+        return {preset: kind for kind in (cls, cls.PAPER) if kind for preset in kind.PRESETS}
+
+    @property
+    def preset(self) -> str:
+        return next(iter(self.PRESETS))
+
+    @classmethod
+    def create(cls, preset: str = "default", overrides: Mapping[str, Any] | None = None) -> Any:
         """A checked config: a preset, then `overrides` by dotted name, such as `{"backbone.grid": 3}`."""
-        if preset not in cls.presets():
-            raise ValueError(f"preset must be one of {', '.join(cls.presets())}, got {preset!r}")
-        config = cls()
-        known = {name: (owner, field) for name, owner, field in walk(config)}
-        for name, value in {**cls.presets()[preset], **(overrides or {})}.items():
-            if name not in known:
-                raise ValueError(f"there is no setting {name!r}")
-            owner, field = known[name]
-            setattr(owner, field.name, _checked(name, field, value))
-        if config.stream.scenario == "permuted" and config.backbone.name == "auto":
-            config.backbone.name = "identity"  # Shuffled pixels have no neighbours.
-        config.check()
-        return config
+        if preset not in cls.kinds():
+            raise ValueError(f"preset must be one of {', '.join(cls.kinds())}, got {preset!r}")
+        kind = cls.kinds()[preset]
+        values, known = {**kind.PRESETS[preset], **(overrides or {})}, dict(fields(kind))
+        for name in sorted(values.keys() - known.keys()):
+            owner = next(
+                (other for other, config in cls.kinds().items() if name in dict(fields(config))), None
+            )
+            hint = f"it belongs to preset={owner}, and preset={preset} has no use for it"
+            raise ValueError(f"cannot set {name}: {hint}" if owner else f"there is no setting {name!r}")
+        values = {name: _checked(name, known[name], value) for name, value in values.items()}
+        if values.get("stream.scenario") == "permuted" and values.get("backbone.name", "auto") == "auto":
+            values["backbone.name"] = "identity"  # Shuffled pixels have no neighbours.
+        return _build(kind, values)
 
-    def check(self) -> None:
-        """Raises a `ValueError` for settings that contradict each other."""
+    def __post_init__(self) -> None:
+        if self.backbone.fine_tune and not self.FINE_TUNED_BACKBONE:
+            raise ValueError("backbone.fine_tune needs a method that trains networks, such as preset=paper")
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted name, as `create` takes them."""
-        return {name: getattr(owner, field.name) for name, owner, field in walk(self)}
+        return {name: operator.attrgetter(name)(self) for name, _ in fields(type(self))}
 
 
-def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field]]:
-    """Yields each setting's dotted name, the dataclass that holds it, and its field."""
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            yield from walk(value, f"{prefix}{field.name}.")
+def fields(kind: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
+    """Yields each setting's dotted name and its field."""
+    for field in dataclasses.fields(kind):
+        if dataclasses.is_dataclass(field.type):
+            yield from fields(field.type, f"{prefix}{field.name}.")
         else:
-            yield prefix + field.name, config, field
+            yield prefix + field.name, field
+
+
+def _build(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    def value(field: dataclasses.Field) -> Any:
+        name, nested = prefix + field.name, dataclasses.is_dataclass(field.type)
+        return _build(field.type, values, f"{name}.") if nested else values.get(name, field.default)
+
+    return kind(**{field.name: value(field) for field in dataclasses.fields(kind)})
+
+
+def parse(name: str, field: dataclasses.Field, text: str) -> Any:
+    """A setting's value from its text on a command line."""
+    kind, *optional = typing.get_args(field.type) or (field.type,)
+    if optional and text.lower() == "none":
+        return None
+    try:
+        return (
+            {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+            if kind is bool
+            else kind(text)
+        )
+    except (KeyError, ValueError):
+        raise ValueError(f"{name} must be of type {kind.__name__}, got {text!r}") from None
 
 
 def _checked(name: str, field: dataclasses.Field, value: Any) -> Any:

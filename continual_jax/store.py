@@ -13,18 +13,16 @@ from typing import Any
 
 import filelock
 import jax
-import numpy as np
 from etils import epath
-from flax import serialization, traverse_util
+from flax import traverse_util
 from orbax import checkpoint as ocp
 
 from continual_jax.devices import is_writer
-from continual_jax.learner import Parts
 from continual_jax.numerics import PyTree
-from continual_jax.numerics.hashing import digest
+from continual_jax.numerics.trees import as_dictionaries, digest
 
 FORMAT = "continual-jax"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _PART_FOLDER = re.compile(r"[a-z]+(-\d+)?\.[0-9a-f]{24}(\.orbax-checkpoint-tmp.*)?")
 
@@ -61,7 +59,6 @@ class Store:
     def __init__(self, folder: epath.PathLike) -> None:
         folder = epath.Path(folder)
         self.folder = folder.expanduser().resolve() if _is_local(folder) else folder
-        self._saved: dict[str, tuple[PyTree, str]] = {}
 
     def exists(self) -> bool:
         return (self.folder / MANIFEST).exists()
@@ -100,7 +97,7 @@ class Store:
             raise ValueError(f"{path} is damaged: its parts or labels have changed")
         return manifest
 
-    def save(self, description: dict[str, Any], parts: Parts) -> None:
+    def save(self, description: dict[str, Any], parts: dict[str, PyTree]) -> None:
         """Writes the parts that are not there yet, then the manifest, and then drops unused parts."""
         if not is_writer():
             return
@@ -116,16 +113,13 @@ class Store:
                     path.rmtree()
 
     def _write(self, name: str, part: PyTree) -> str:
-        if name in self._saved and self._saved[name][0] is part:
-            return self._saved[name][1]
-        tree = jax.tree.map(np.asarray, serialization.to_state_dict(part))
+        tree = as_dictionaries(part)
         folder = f"{name}.{digest(tree)}"
         path = self.folder / "parts" / folder
         if path.exists() and not self._is_whole(name, folder):
             path.rmtree()
         if not path.exists():
             _checkpointer().save(path, traverse_util.flatten_dict(tree, sep="."))
-        self._saved[name] = part, folder
         return folder
 
     def _is_whole(self, name: str, folder: str) -> bool:
@@ -147,7 +141,7 @@ class Store:
             raise ValueError(f"the model's part {name} is damaged: the content of {path} has changed")
         return tree
 
-    def load(self) -> tuple[dict[str, Any], Parts]:
+    def load(self) -> tuple[dict[str, Any], dict[str, PyTree]]:
         """Returns the manifest and every part, as nested dictionaries of NumPy arrays."""
         manifest = self.manifest()
         return manifest, {name: self._read(name, folder) for name, folder in manifest["parts"].items()}

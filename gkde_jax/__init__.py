@@ -9,18 +9,10 @@ from gkde_jax.loss import kde_loss
 if TYPE_CHECKING:
     from gkde_jax.config import GKDEConfig, PoolConfig
     from gkde_jax.estimator import GKDEClassifier
-    from gkde_jax.learner import GKDE
-    from gkde_jax.pool import AnchorPool
+    from gkde_jax.method import GKDE, PaperGKDE
 
-__all__ = ["GKDE", "AnchorPool", "GKDEClassifier", "GKDEConfig", "PoolConfig", "kde_log_density", "kde_loss"]
+__all__ = ["GKDE", "GKDEClassifier", "GKDEConfig", "PaperGKDE", "PoolConfig", "kde_log_density", "kde_loss"]
 
 __getattr__ = lazy_names(
-    __name__,
-    {
-        "AnchorPool": "pool",
-        "GKDE": "learner",
-        "GKDEClassifier": "estimator",
-        "GKDEConfig": "config",
-        "PoolConfig": "config",
-    },
+    __name__, config=["GKDEConfig", "PoolConfig"], estimator=["GKDEClassifier"], method=["GKDE", "PaperGKDE"]
 )

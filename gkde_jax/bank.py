@@ -2,45 +2,131 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from continual_jax.devices import mesh, on_cpu, parallel, replicate, shard
-from continual_jax.nn.layers import infer
-from continual_jax.numerics import PyTree
+from continual_jax.nn.layers import forward, infer
+from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.batching import map_in_chunks, map_rows, pad_rows
-from continual_jax.numerics.stacks import stack_trees
+from continual_jax.numerics.stacks import set_slot
+from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores, class_table
 from gkde_jax.density import Kernels, evaluate_kernels, prepare_kernels
 from gkde_jax.task import Encoder, TaskModel
 
-# Tasks in a device's part of a stack. Every stack has the same shape, so a new task needs no compilation.
+# Tasks in a device's part of a stack. Stacks have one shape, so a new task needs no compilation.
 _HEADS_A_STACK = 10
-# Queries × anchors that are scored at once, if one task has fewer.
+# An accelerator runs this many fine-tuned networks at once. On a CPU, `vmap` would make their convolutions
+# grouped ones, which are slow there.
+_NETWORKS_A_STACK = 5
+# Queries × anchors that are scored at once: what fits a CPU's cache, and what fills an accelerator.
 _CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 22, 1 << 26
 
-#: Encoder variables and kernels, with a leading axis of tasks that is sharded over the devices.
-TaskStack = tuple[PyTree, Kernels]
 #: The encoder, and the most bandwidths that can lie between an embedding and an anchor.
 _Scorer = tuple[Encoder, float]
 
 
+class TaskStack(NamedTuple):
+    """Encoder variables and kernels, with a leading axis of tasks that is sharded over the devices."""
+
+    variables: PyTree
+    kernels: Kernels
+
+
+class ModelBank(Predictor):
+    """The frozen tasks. It lives on the device, and `with_task` uploads only the task that it adds."""
+
+    encoder: Encoder = struct.field(pytree_node=False)
+    bandwidth: float = struct.field(pytree_node=False)
+    reach: float = struct.field(pytree_node=False, default=0)
+    #: Each task's class numbers, and their log-priors.
+    classes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False, default=())
+    log_priors: tuple[tuple[float, ...], ...] = struct.field(pytree_node=False, default=())
+    stacks: tuple[TaskStack, ...] = ()
+
+    @property
+    def _slots(self) -> int:
+        networks = 1 if on_cpu() else _NETWORKS_A_STACK
+        return mesh().size * (_HEADS_A_STACK if self.encoder.trunk is None else networks)
+
+    def with_task(self, task: TaskModel) -> "ModelBank":
+        slot, stacks = len(self.classes) % self._slots, list(self.stacks)
+        width = max(len(task.priors), stacks[-1].kernels.present.shape[1] if slot else 0)
+        padded = pad_rows(task.anchors, width), pad_rows(task.priors, width), np.float32(self.bandwidth)
+        new = TaskStack(task.variables, _prepare(*jax.device_put(padded)))
+        if slot:
+            stacks[-1] = shard(_insert(stacks[-1], *replicate((np.int32(slot), new))))
+        else:
+            # Spare slots hold copies, because zeros would give NaN gradients.
+            stacks.append(shard(jax.tree.map(lambda a: np.broadcast_to(a, (self._slots, *a.shape)), new)))
+        longest = float(np.linalg.norm(task.anchors, axis=2).max())
+        return self.replace(
+            reach=max(
+                self.reach,
+                math.ceil((1 + longest) / self.bandwidth) if self.encoder.unit_length else math.inf,
+            ),
+            classes=(*self.classes, tuple(task.classes.tolist())),
+            log_priors=(*self.log_priors, tuple(np.log(task.priors).tolist())),
+            stacks=tuple(stacks),
+        )
+
+    def logits(self, x: Array) -> jax.Array:
+        return jnp.asarray(self._combine(jnp, self._log_densities(x)).logits)
+
+    def scores(self, x: np.ndarray) -> Scores:
+        """The task with the highest class density answers (Eq. 6), with its best prior × density (Eq. 8)."""
+        size = 1024 if self.encoder.trunk is None else 64
+        return self._combine(np, map_rows(lambda batch: self._log_densities(replicate(batch)), x, size))
+
+    def _log_densities(self, x: Array) -> list[jax.Array]:
+        return [stack_log_density((self.encoder, self.reach), x, stack) for stack in self.stacks]
+
+    @functools.cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        classes = class_table(self.classes)
+        return classes, np.stack(
+            [pad_rows(np.array(row, np.float32), classes.shape[1], -np.inf) for row in self.log_priors]
+        )
+
+    def _combine(self, xp: Any, blocks: list) -> Scores:
+        classes, log_priors = self._tables
+        # A stack's own spare classes have a log-density of -inf already.
+        columns = np.arange(classes.shape[1])
+        log_k = xp.concatenate([b[..., np.minimum(columns, b.shape[2] - 1)] for b in blocks], 1)[
+            :, : len(classes)
+        ]
+        return Scores.from_components(log_k.max(2), log_k + log_priors, classes)
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        routes, z = self.scores(x).route.argmax(1), np.zeros((len(x), self.encoder.dimension), np.float32)
+        for task in np.unique(routes).tolist():
+            stack, slot = divmod(task, self._slots)
+            variables = jax.tree.map(operator.itemgetter(slot), self.stacks[stack].variables)
+            z[routes == task] = map_rows(
+                functools.partial(forward, self.encoder, variables), x[routes == task], 128
+            )
+        return z
+
+
 @jax.jit
 def _prepare(anchors: jax.Array, priors: jax.Array, bandwidth: float) -> Kernels:
-    mask = jnp.broadcast_to(priors[..., None] > 0, anchors.shape[:3])
-    return jax.vmap(prepare_kernels, (0, None, 0))(anchors, bandwidth, mask)
+    return prepare_kernels(anchors, bandwidth, jnp.broadcast_to(priors[:, None] > 0, anchors.shape[:2]))
 
 
-def stack_tasks(tasks: Sequence[TaskModel], slots: int, classes: int, bandwidth: float) -> TaskStack:
-    """Stacks tasks, which may differ in class count, with room for `slots` tasks of `classes` classes."""
-    padded = [
-        (task.variables, pad_rows(task.anchors, classes), pad_rows(task.priors, classes)) for task in tasks
-    ]
-    variables, anchors, priors = stack_trees(padded, slots)
-    return shard((variables, _prepare(anchors, priors, bandwidth)))
+@jax.jit
+def _insert(stack: TaskStack, slot: int, new: TaskStack) -> TaskStack:
+    """A task with more classes than the others widens the stack, with classes that are not `present`."""
+
+    def widen(old: jax.Array, leaf: jax.Array) -> jax.Array:
+        return jnp.pad(old, [(0, 0), *((0, b - a) for a, b in zip(old.shape[1:], leaf.shape, strict=True))])
+
+    return set_slot(jax.tree.map(widen, stack, new), slot, new)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,49 +140,8 @@ def _score_tasks(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Array:
     (encoder, reach), budget = scorer, _CPU_PAIRS if on_cpu() else _ACCELERATOR_PAIRS
 
     def one_task(task: TaskStack) -> jax.Array:
-        variables, kernels = task
-        return evaluate_kernels(kernels, infer(encoder, variables, x), 2 * budget, reach)
+        return evaluate_kernels(task.kernels, infer(encoder, task.variables, x), 2 * budget, reach)
 
-    if encoder.trunk is not None:
-        # Under `vmap` a convolution would become a grouped one, which is slow.
+    if len(stack.kernels.present) == 1:
         return one_task(jax.tree.map(lambda leaf: leaf[0], stack))[None]
-    pairs = len(x) * stack[1].groups.bias[0].size
-    return map_in_chunks(one_task, stack, budget // pairs)
-
-
-class ModelBank:
-    """The frozen tasks, ready to predict."""
-
-    def __init__(self, encoder: Encoder, tasks: Sequence[TaskModel], bandwidth: float) -> None:
-        self.encoder, self.tasks, self.bandwidth = encoder, tasks, bandwidth
-        longest = max(np.linalg.norm(task.anchors, axis=2).max() for task in tasks)
-        self._reach = math.ceil(float(1 + longest) / bandwidth) if encoder.unit_length else math.inf
-        self.classes = class_table([task.classes for task in tasks])
-        self.log_priors = np.stack(
-            [pad_rows(np.log(task.priors), self.classes.shape[1], -np.inf) for task in tasks]
-        )
-
-    def _stacks(self, slots: int) -> Iterator[TaskStack]:
-        for start in range(0, len(self.tasks), slots):
-            yield stack_tasks(self.tasks[start : start + slots], slots, self.classes.shape[1], self.bandwidth)
-
-    @functools.cached_property
-    def _heads(self) -> list[TaskStack]:
-        return list(self._stacks(_HEADS_A_STACK * mesh().size))
-
-    def _log_density(self, stacks: Sequence[TaskStack], x: np.ndarray, batch_size: int) -> list[np.ndarray]:
-        def score(batch: np.ndarray) -> list[jax.Array]:
-            rows = replicate(batch)
-            return [stack_log_density((self.encoder, self._reach), rows, stack) for stack in stacks]
-
-        return map_rows(score, x, batch_size)
-
-    def scores(self, x: np.ndarray) -> Scores:
-        """The task with the highest class density answers (Eq. 6), with its best prior × density (Eq. 8)."""
-        if self.encoder.trunk is None:
-            blocks = self._log_density(self._heads, x, 1024)
-        else:
-            # Networks go to the devices one each at a time, so that the bank is never in memory twice.
-            blocks = [self._log_density([stack], x, 64)[0] for stack in self._stacks(mesh().size)]
-        log_k = np.concatenate(blocks, axis=1)[:, : len(self.tasks)]
-        return Scores.from_components(log_k.max(2), log_k + self.log_priors, self.classes)
+    return map_in_chunks(one_task, stack, budget // (len(x) * stack.kernels.groups.bias[0].size))

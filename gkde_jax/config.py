@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 from continual_jax.settings import Config, setting
 from gkde_jax.loss import LOSS_FORMS
 
-_MANY_CLASSES = {"embedding_dim": 64, "bandwidth": 0.3, "num_anchors": 1500}
+_PAPER: dict[str, Any] = {"backbone.center": False, "backbone.fine_tune": True}
+_MANY_CLASSES = _PAPER | {"embedding_dim": 64, "bandwidth": 0.3, "num_anchors": 1500}
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class PoolConfig:
-    """The KDE that all tasks share."""
+    """The kernel classifier that both defaults use, in which all tasks pool their anchors."""
 
     anchors_per_class: int = setting(256, "The most anchors that a class keeps.", least=1, most=4096)
     max_anchors: int = setting(6144, "Past this total, classes keep fewer, down to 2.", least=1, most=32768)
@@ -24,11 +25,11 @@ class PoolConfig:
     )
 
 
-@dataclasses.dataclass
-class GKDEConfig(Config):
-    """With `embedding_dim` 0 all tasks share one space and `pool` applies. Otherwise the other fields do."""
+@dataclasses.dataclass(frozen=True)
+class PaperGKDEConfig(Config):
+    """GKDE as published."""
 
-    embedding_dim: int = setting(0, "d, the output of each task's own head; 0 trains no heads.", least=0)
+    embedding_dim: int = setting(32, "d, the output of each task's own head.", least=1)
     bandwidth: float = setting(0.5, "h, the kernel's standard deviation.", above=0)
     num_anchors: int = setting(500, "n, the anchors drawn for each class.", least=1)
     anchor_noise: float = setting(0.0, "Noise added to anchors, in units of the bandwidth.", least=0)
@@ -38,23 +39,20 @@ class GKDEConfig(Config):
     batch_size: int = setting(128, "Samples in a training step.", least=1)
     learning_rate: float = setting(5e-4, "Adam's step size.", above=0)
     weight_decay: float = setting(1e-4, "The L2 penalty.", least=0)
-    pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
 
-    PAPER: ClassVar[Mapping[str, Any]] = {
-        "embedding_dim": 32,
-        "backbone.center": False,
-        "backbone.fine_tune": True,
-    }
-
-    BENCHMARKS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "cifar10": {"stream.num_tasks": 5},
-        "cifar100": {"stream.num_tasks": 10, **_MANY_CLASSES},
-        "tinyimagenet": {"stream.num_tasks": 100, **_MANY_CLASSES},
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": _PAPER,
+        "paper-cifar10": _PAPER | {"stream.num_tasks": 5},
+        "paper-cifar100": _MANY_CLASSES | {"stream.num_tasks": 10},
+        "paper-tinyimagenet": _MANY_CLASSES | {"stream.num_tasks": 100},
     }
     FINE_TUNED_BACKBONE = "resnet18"
 
-    def check(self) -> None:
-        if self.backbone.fine_tune and not self.embedding_dim:
-            raise ValueError(
-                "backbone.fine_tune needs per-task heads: set embedding_dim, or use the paper preset"
-            )
+
+@dataclasses.dataclass(frozen=True)
+class GKDEConfig(Config):
+    """Default GKDE. `GKDEConfig.create("paper")` gives a `PaperGKDEConfig`."""
+
+    pool: PoolConfig = PoolConfig()
+
+    PAPER = PaperGKDEConfig

@@ -1,7 +1,7 @@
 """GKDE behind scikit-learn's interface."""
 
 from continual_jax.estimator import ContinualClassifier
-from gkde_jax.learner import GKDE
+from gkde_jax.method import GKDE
 
 
 class GKDEClassifier(ContinualClassifier):
@@ -10,4 +10,4 @@ class GKDEClassifier(ContinualClassifier):
     See `ContinualClassifier` for the arguments.
     """
 
-    _learner_type = GKDE
+    method_type = GKDE

@@ -1,22 +1,20 @@
 """One task's model, and its training with the KDE loss."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
 
-from continual_jax.backbones import Backbone
 from continual_jax.devices import replicate
 from continual_jax.nn.layers import forward
-from continual_jax.nn.optimise import TrainState, adam_step, check_finite, init_state, shuffled_batches
+from continual_jax.nn.optimise import TrainState, adam, check_finite, init_state, shuffled_batches, train_step
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.batching import map_rows
 from continual_jax.run.signals import stop_if_asked
-from gkde_jax.anchors import draw_anchor_rows
-from gkde_jax.config import GKDEConfig
+from gkde_jax.config import PaperGKDEConfig
 from gkde_jax.loss import kde_loss
 
 
@@ -42,15 +40,22 @@ class TaskModel(NamedTuple):
     classes: np.ndarray
 
 
+def draw_anchor_rows(rng: np.random.Generator, labels: np.ndarray, num_classes: int, n: int) -> np.ndarray:
+    """`[C,n]` rows of each class, drawn with replacement only from a class smaller than `n`."""
+    members = (np.flatnonzero(labels == c) for c in range(num_classes))
+    return np.stack([rng.choice(rows, n, replace=len(rows) < n) for rows in members])
+
+
 def train_task(
-    encoder: Encoder, backbone: Backbone, config: GKDEConfig, x: np.ndarray, y: np.ndarray, index: int
+    encoder: Encoder, trunk: PyTree, config: PaperGKDEConfig, x: np.ndarray, y: np.ndarray, index: int
 ) -> tuple[TaskModel, list[float]]:
-    """Trains the `index`-th task's model, and returns it with each epoch's mean loss."""
+    """Trains the `index`-th task's model from the `trunk` variables. Also returns each epoch's loss."""
     rng = np.random.default_rng([config.seed, 4, index])
     key = jax.random.fold_in(jax.random.key(config.seed), index)
     classes, labels, counts = np.unique(y, return_inverse=True, return_counts=True)
     priors = np.asarray(counts / len(y), np.float32)
-    state = replicate(init_state(encoder, key, x[:1], backbone.trunk_variables))
+    optimiser = adam(config.learning_rate, config.weight_decay)
+    state = replicate(init_state(encoder, optimiser, key, x[:1], trunk))
 
     def fresh_anchors() -> np.ndarray:
         drawn = draw_anchor_rows(rng, labels, len(classes), config.num_anchors)
@@ -59,13 +64,12 @@ def train_task(
         return z + config.anchor_noise * config.bandwidth * rng.standard_normal(z.shape, np.float32)
 
     losses = []
-    rates = config.bandwidth, config.learning_rate, config.weight_decay
     for _ in range(config.epochs):
-        anchors, epoch = replicate(fresh_anchors()), []
+        kde, epoch = replicate((fresh_anchors(), priors, np.float32(config.bandwidth))), []
         for rows, real in shuffled_batches(rng, len(x), config.batch_size):
             stop_if_asked()
             batch = replicate((x[rows], labels[rows], real))
-            state, loss = _train_step(encoder, config.loss, state, key, batch, anchors, priors, rates)
+            state, loss = _train_step(encoder, optimiser, config.loss, state, key, batch, kde)
             epoch.append(loss)
         losses.append(float(np.mean(jax.device_get(epoch))))
         # Scaling to unit length can hide weights that have blown up.
@@ -75,22 +79,14 @@ def train_task(
     return model, losses
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
 def _train_step(
-    encoder: Encoder,
-    form: str,
-    state: TrainState,
-    key: jax.Array,
-    batch: tuple[jax.Array, jax.Array, jax.Array],
-    anchors: jax.Array,
-    priors: jax.Array,
-    rates: tuple[float, float, float],
+    encoder: Encoder, optimiser: Any, form: str, state: TrainState, key: jax.Array, batch: tuple, kde: tuple
 ) -> tuple[TrainState, jax.Array]:
-    (x, labels, real), (bandwidth, learning_rate, weight_decay) = batch, rates
+    (x, labels, real), (anchors, priors, bandwidth) = batch, kde
 
     def loss(z: jax.Array) -> jax.Array:
-        return kde_loss(z, labels, jax.lax.stop_gradient(anchors), bandwidth, priors=priors, form=form).mean(
-            where=real
-        )
+        losses = kde_loss(z, labels, jax.lax.stop_gradient(anchors), bandwidth, priors=priors, form=form)
+        return losses.mean(where=real)
 
-    return adam_step(encoder, state, key, x, loss, learning_rate, weight_decay)
+    return train_step(encoder, optimiser, state, key, x, loss)

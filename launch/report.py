@@ -7,15 +7,16 @@ from absl import flags
 
 from continual_jax.report import write_report
 from continual_launch.command import run_command
-from continual_launch.methods import METHODS
+from continual_launch.methods import OWN, known_methods
 
 FLAGS = flags.FLAGS
 flags.DEFINE_list("runs", None, "Workdirs, or folders of workdirs, comma-separated.", required=True)
 flags.DEFINE_string("output", "report.html", "The page to write.")
+flags.DEFINE_list("method", [], f"For a model that is not the library's: {OWN}.")
 
 
 def main() -> None:
-    write_report(FLAGS.runs, FLAGS.output, list(METHODS.values()))
+    write_report(FLAGS.runs, FLAGS.output, known_methods(FLAGS.method))
     print(f"Wrote {FLAGS.output}")
 
 

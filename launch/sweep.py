@@ -8,22 +8,29 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from continual_jax.learner import Learner
+from continual_jax.method import Method
 from continual_jax.run.sweep import format_figure, parse_grid, sweep
-from continual_jax.settings import Config
-from continual_launch.methods import METHODS
-from continual_launch.training import run_training, train
+from continual_launch.methods import OWN, find_method
+from continual_launch.training import configure, run_training, settings_of, train
 
 FLAGS = flags.FLAGS
-flags.DEFINE_enum("method", "gkde", list(METHODS), "The method.")
+flags.DEFINE_string("method", "gkde", f"gkde, oddl, a baseline, or {OWN}.")
 flags.DEFINE_string("seeds", "0,1,2", "The seeds of each point.")
 flags.DEFINE_multi_string("grid", [], "NAME=VALUE,VALUE for one axis. Repeat it for more.")
 
 
-def main(learner_type: type[Learner], config: Config) -> None:
+def main(method: type[Method]) -> None:
     seeds = FLAGS.seeds if FLAGS.seed is None else FLAGS.seed
-    grid, folder = parse_grid([f"seed={seeds}", *FLAGS.grid]), FLAGS.workdir or f"runs/{FLAGS.method}-sweep"
-    summary = sweep(config, grid, folder, lambda point, workdir: train(learner_type, point, workdir))
+    grid, folder = (
+        parse_grid([f"seed={seeds}", *FLAGS.grid], settings_of(method)),
+        FLAGS.workdir or f"runs/{FLAGS.method}-sweep",
+    )
+    summary = sweep(
+        lambda point: configure(method, point),
+        grid,
+        folder,
+        lambda point, workdir: train(method, point, workdir),
+    )
     table = Table("", *(key.replace("_", " ") for key in next(iter(summary.values()))))
     for title, figures in summary.items():
         table.add_row(
@@ -34,7 +41,7 @@ def main(learner_type: type[Learner], config: Config) -> None:
 
 
 def run() -> None:
-    run_training(lambda: METHODS[FLAGS.method], __doc__, main)
+    run_training(lambda: find_method(FLAGS.method), __doc__, main)
 
 
 if __name__ == "__main__":

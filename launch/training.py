@@ -1,20 +1,21 @@
 """The flags and the output that the training commands share."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 from etils import epath
-from ml_collections import config_flags
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
 from continual_jax import experiment
 from continual_jax.devices import join_hosts
-from continual_jax.learner import Learner
-from continual_jax.settings import BACKBONES, SCENARIOS, Config, walk
+from continual_jax.method import Method
+from continual_jax.saving import saved_config
+from continual_jax.settings import BACKBONES, SCENARIOS, Config, fields, parse
 from continual_jax.store import Store
 from continual_launch.command import CACHE, run_command
 
@@ -51,67 +52,68 @@ _FIGURES = {
 }
 
 
+def settings_of(method: type[Method]) -> dict[str, dataclasses.Field]:
+    """The settings of all the method's presets, so that one in the wrong preset can be refused by name."""
+    return {name: field for kind in method.config_type.kinds().values() for name, field in fields(kind)}
+
+
 def run_training(
-    learner_type: Callable[[], type[Learner]],
+    method: Callable[[], type[Method]],
     usage: str | None,
-    action: Callable[[type[Learner], Config], None] | None = None,
+    action: Callable[[type[Method]], None] | None = None,
 ) -> None:
     """Runs a training command.
 
     Args:
-      learner_type: is called once the ordinary flags have been read.
+      method: is called once the ordinary flags have been read.
       usage: the text that `--help` leads with.
-      action: what to do with the config. The default trains once and prints the results.
+      action: what to do. The default trains once and prints the results.
     """
 
     def define_config(argv: list[str]) -> None:
         FLAGS(argv, known_only=True)
-        config = learner_type().config_type()
-        names = config.flat()
-        for argument in argv:
-            name = argument.split("=")[0].lstrip("-").removeprefix("no")
-            if (
-                argument.startswith("-")
-                and name.startswith("config.")
-                and name.removeprefix("config.") not in names
-            ):
-                raise ValueError(f"there is no setting --{name}: --settings lists them")
-        config_flags.DEFINE_config_dataclass("config", config, sys_argv=argv)
+        for name, field in settings_of(method()).items():
+            define = flags.DEFINE_bool if field.type is bool else flags.DEFINE_string
+            define(f"config.{name}", None, field.metadata["description"])
 
     def main() -> None:
         hosts = FLAGS.coordinator, FLAGS.num_hosts, FLAGS.host_index
         if FLAGS.distributed or hosts != (None, None, None):
             join_hosts(*hosts)
-        config = _config(learner_type())
         if FLAGS.settings:
-            for name, owner, field in walk(config):
-                print(f"--config.{name}={getattr(owner, field.name)}\n    {field.metadata['description']}")
+            config = configure(method())
+            for (name, field), value in zip(fields(type(config)), config.flat().values(), strict=True):
+                print(f"--config.{name}={value}\n    {field.metadata['description']}")
         elif action:
-            action(learner_type(), config)
+            action(method())
         else:
-            _print_results(train(learner_type(), config, FLAGS.workdir))
+            _print_results(train(method(), configure(method()), FLAGS.workdir))
 
     run_command(main, usage, define_config)
 
 
-def _config(learner_type: type[Learner]) -> Config:
-    overrides = {}
-    if FLAGS.model and (manifest := Store(FLAGS.model).manifest())["method"] == learner_type.name:
-        overrides = {
-            name: value for name, value in manifest["config"].items() if not name.startswith("stream.")
-        }
-    overrides |= {name: FLAGS[flag].value for flag, name in _SHORTHANDS.items() if FLAGS[flag].present}
-    given = config_flags.get_override_values(FLAGS["config"])
-    return learner_type.config_type.create(FLAGS.preset, overrides | given)
+def configure(method: type[Method], point: dict[str, Any] | None = None) -> Config:
+    """The config of a preset or a saved model, then of the flags, and then of one `point` of a sweep."""
+    preset, values = FLAGS.preset, {}
+    if FLAGS.model:
+        saved = saved_config(Store(FLAGS.model).manifest(), [method])[1]
+        preset = preset if FLAGS["preset"].present else saved.preset
+        if method.config_type.kinds().get(preset) is type(saved):
+            values = {name: value for name, value in saved.flat().items() if not name.startswith("stream.")}
+    values |= {name: FLAGS[flag].value for flag, name in _SHORTHANDS.items() if FLAGS[flag].present}
+    for name, field in settings_of(method).items():
+        if (given := FLAGS[f"config.{name}"].value) is not None:
+            values[name] = parse(name, field, str(given))
+    return method.config_type.create(preset, values | (point or {}))
 
 
-def train(learner_type: type[Learner], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:
+def train(method: type[Method], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:
     """One run, with a progress bar."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task(learner_type.name, total=None)
+        bar = progress.add_task(method.name, total=None)
         return experiment.run(
-            learner_type,
+            method,
             config,
             FLAGS.dataset,
             workdir,

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from oddl_jax.config import ODDLConfig
     from oddl_jax.estimator import ODDLClassifier
     from oddl_jax.learner import ODDL
+    from oddl_jax.paper import PaperODDL
 
 __all__ = [
     "ODDL",
     "ODDLClassifier",
     "ODDLConfig",
+    "PaperODDL",
     "class_distance",
     "discrepancy",
     "diversity_scores",
@@ -22,4 +24,6 @@ __all__ = [
     "zero_one",
 ]
 
-__getattr__ = lazy_names(__name__, {"ODDL": "learner", "ODDLClassifier": "estimator", "ODDLConfig": "config"})
+__getattr__ = lazy_names(
+    __name__, config=["ODDLConfig"], estimator=["ODDLClassifier"], learner=["ODDL"], paper=["PaperODDL"]
+)

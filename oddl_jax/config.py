@@ -7,12 +7,25 @@ from typing import Any, ClassVar
 from continual_jax.settings import Config, setting
 from gkde_jax import PoolConfig
 
+_PAPER: dict[str, Any] = {
+    "threshold": 0.2,
+    "memory_size": 2000,
+    "round_size": 50,
+    "evict": 200,
+    "selection": "random",
+}
+_PAPER |= {"backbone.center": False, "backbone.fine_tune": True}
+_PERMUTED = {"stream.scenario": "permuted", "stream.num_tasks": 10, "stream.samples_per_task": 1000}
 
-@dataclasses.dataclass
-class ODDLConfig(Config):
-    """`pool` and `buffer_size` apply to KDE components, and the fields after them to neural ones."""
 
-    components: str = setting("kde", "neural is a classifier and a VAE each.", choices=("kde", "neural"))
+def _colour(tasks: int, memory: int, threshold: float) -> dict[str, Any]:
+    return _PAPER | {"stream.num_tasks": tasks, "memory_size": memory, "threshold": threshold, "latent": 200}
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpansionConfig(Config):
+    """The memory and the expansion test, which both forms of ODDL have."""
+
     threshold: float = setting(0.45, "λ: the discrepancy at which the mixture grows.", above=0)
     memory_size: int = setting(64, "Samples in the memory.", least=2, most=1_000_000)
     round_size: int = setting(16, "Samples that arrive between updates.", least=1)
@@ -26,8 +39,17 @@ class ODDLConfig(Config):
         256, "At this many, the last one keeps learning; 1 is a single model.", least=1, most=4096
     )
 
-    pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
-    buffer_size: int = setting(2048, "Evicted samples that gather before they become anchors.", least=1)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.round_size <= self.evict <= self.memory_size:
+            raise ValueError(
+                f"evict must be from round_size, {self.round_size}, to memory_size, {self.memory_size}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperODDLConfig(ExpansionConfig):
+    """ODDL as published. Make it with `create`, which applies the paper's memory and λ."""
 
     discrepancy: str = setting(
         "class_distance",
@@ -42,42 +64,22 @@ class ODDLConfig(Config):
     learning_rate: float = setting(1e-3, "Adam's step size.", above=0)
     track_risks: bool = setting(False, "Logs the paper's risks and bounds. It keeps raw samples to do so.")
 
-    PAPER: ClassVar[Mapping[str, Any]] = {
-        "components": "neural",
-        "threshold": 0.2,
-        "memory_size": 2000,
-        "round_size": 50,
-        "evict": 200,
-        "selection": "random",
-        "backbone.center": False,
-        "backbone.fine_tune": True,
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": _PAPER,
+        "paper-mnist": _PAPER | {"stream.num_tasks": 5},
+        "paper-permuted-mnist": _PAPER | _PERMUTED | {"threshold": 1.5},
+        "paper-cifar10": _colour(5, 1000, 0.35),
+        "paper-cifar100": _colour(20, 5000, 2.0),
+        "paper-mini-imagenet": _colour(20, 10_000, 1.2) | {"stream.image_side": 84},
     }
+    FINE_TUNED_BACKBONE = "slim_resnet18"
 
-    BENCHMARKS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "mnist": {"stream.num_tasks": 5},
-        "permuted-mnist": {
-            "stream.scenario": "permuted",
-            "stream.num_tasks": 10,
-            "stream.samples_per_task": 1000,
-            "threshold": 1.5,
-        },
-        "cifar10": {"stream.num_tasks": 5, "memory_size": 1000, "threshold": 0.35, "latent": 200},
-        "cifar100": {"stream.num_tasks": 20, "memory_size": 5000, "threshold": 2.0, "latent": 200},
-        "mini-imagenet": {
-            "stream.num_tasks": 20,
-            "stream.image_side": 84,
-            "memory_size": 10_000,
-            "threshold": 1.2,
-            "latent": 200,
-        },
-    }
 
-    def check(self) -> None:
-        if not self.round_size <= self.evict <= self.memory_size:
-            raise ValueError(
-                f"evict must be from round_size, {self.round_size}, to memory_size, {self.memory_size}"
-            )
-        if self.backbone.fine_tune and self.components == "kde":
-            raise ValueError("backbone.fine_tune needs components=neural")
-        if self.track_risks and self.components == "kde":
-            raise ValueError("track_risks needs components=neural: the bounds are for frozen components")
+@dataclasses.dataclass(frozen=True)
+class ODDLConfig(ExpansionConfig):
+    """Default ODDL. `ODDLConfig.create("paper")` gives a `PaperODDLConfig`."""
+
+    pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
+    buffer_size: int = setting(2048, "Evicted samples that gather before they become anchors.", least=1)
+
+    PAPER = PaperODDLConfig

@@ -10,4 +10,4 @@ class ODDLClassifier(ContinualClassifier):
     See `ContinualClassifier` for the arguments.
     """
 
-    _learner_type = ODDL
+    method_type = ODDL

@@ -1,8 +1,9 @@
 """The discrepancy estimate (Eq. 17) and the expansion test (Eq. 18)."""
 
 import functools
+import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from continual_jax.numerics import Array
+from oddl_jax.memory import Memory
+from oddl_jax.selection import select_leaving
 
 Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -62,10 +65,10 @@ def _mean_loss(loss: Loss, pair: tuple[ArrayLike, ArrayLike], weights: ArrayLike
         raise ValueError(
             f"both hypotheses must predict the same samples, got {first.shape} and {second.shape}"
         )
-    losses = loss(first, second)
+    losses = loss(*jnp.broadcast_arrays(first, second))
     if weights is None:
         return losses.mean(-1)
-    weights = jnp.asarray(weights, jnp.float32)
+    losses, weights = jnp.broadcast_arrays(losses, jnp.asarray(weights, jnp.float32))
     total = weights.sum(-1)
     return jnp.where(weights > 0, losses * weights, 0).sum(-1) / jnp.where(total > 0, total, 1)
 
@@ -85,3 +88,40 @@ class Assessment(NamedTuple):
 
     discrepancies: Array
     diversity: Array
+
+
+class Decision(NamedTuple):
+    """What a full memory leads to. `refused` means that only `max_components` stopped an expansion."""
+
+    expand: jax.Array
+    refused: jax.Array
+    leaving: jax.Array
+
+
+def step_keys(seed: int, samples_seen: Any) -> jax.Array:
+    """The keys for the assessment and for the selection at one point of the stream."""
+    return jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), samples_seen))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decide(
+    config: Any,
+    assessment: Assessment,
+    memory: Memory,
+    num_frozen: int,
+    num_components: int,
+    samples_seen: int,
+) -> Decision:
+    """Grows the mixture and clears the memory (Eq. 18), or else makes room in it (Eq. 20)."""
+    wanted = (config.max_components > 1) & (
+        (num_frozen == 0) | should_expand(assessment[0], config.threshold)
+    )
+    refused = wanted & (num_frozen > 0) & (num_components >= config.max_components)
+    key = step_keys(config.seed, samples_seen)[1]
+    leaving = select_leaving(memory, assessment.diversity, key, config.evict, config.selection)
+    return Decision(wanted & ~refused, refused, jnp.where(wanted & ~refused, memory.used, leaving))
+
+
+def warn_if_refused(refused: Any) -> None:
+    if refused:
+        warnings.warn("ODDL is at max_components: the last one learns all that is new", stacklevel=2)

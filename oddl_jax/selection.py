@@ -32,7 +32,9 @@ def select_leaving(memory: Memory, diversity: jax.Array, key: jax.Array, count: 
     class, and always takes from the class that is then largest, so that no class is squeezed out.
     """
     rows = jnp.arange(len(memory.y))
-    priority = rows if rule == "oldest" else jax.random.permutation(key, rows)
+    if rule == "oldest":
+        return memory.used & (rows < count)
+    priority = jax.random.permutation(key, rows)
     if rule in ("diverse", "balanced"):
         priority = _ranks(jnp.lexsort((priority, diversity)))
     if rule == "balanced":

@@ -5,15 +5,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from continual_jax.learner import Event, Parts
 from continual_jax.numerics import PyTree
-from continual_jax.numerics.batching import bucket, pad_rows
+from continual_jax.numerics.batching import bucket, pad_rows, reservoir_slots
 from oddl_jax import theory
 from oddl_jax.memory import Memory
-from oddl_jax.mixture import Mixture
+from oddl_jax.neural import NeuralMixture
 
+# Enough to measure a risk to within about two points.
 _VISITED_SAMPLES, _SOURCE_SAMPLES = 2048, 512
-_PREFIX = "source-"
 
 
 class Labelled(NamedTuple):
@@ -21,37 +20,37 @@ class Labelled(NamedTuple):
     y: np.ndarray
 
 
-class RiskTracker:
-    """Holds a uniform sample of the stream so far, and a sample of each frozen component's memory."""
+class Tracked(NamedTuple):
+    """A uniform sample of the stream so far, with label -1 in empty slots, and one of each frozen memory."""
 
-    def __init__(self, seed: int, dimension: int) -> None:
-        self.seed = seed
-        # An empty slot has the label -1.
-        self.visited = Labelled(
-            np.zeros((_VISITED_SAMPLES, dimension), np.float32), np.full(_VISITED_SAMPLES, -1)
+    visited: Labelled
+    sources: tuple[Labelled, ...] = ()
+
+    @classmethod
+    def empty(cls, dimension: int) -> "Tracked":
+        return cls(
+            Labelled(np.zeros((_VISITED_SAMPLES, dimension), np.float32), np.full(_VISITED_SAMPLES, -1))
         )
-        self.sources: list[Labelled] = []
 
-    def visit(self, x: np.ndarray, y: np.ndarray, before: int) -> None:
-        """Reservoir sampling of the samples that follow the first `before`."""
-        places = before + np.arange(len(y))
-        drawn = np.random.default_rng([self.seed, 8, before]).integers(places + 1)
-        slots = np.where(places < _VISITED_SAMPLES, places, drawn)
-        kept = slots < _VISITED_SAMPLES
-        self.visited.x[slots[kept]], self.visited.y[slots[kept]] = x[kept], y[kept]
+    def visit(self, memory: Memory, count: int, samples_seen: int, seed: int) -> "Tracked":
+        """Offers the reservoir the memory's latest `count` samples."""
+        before, (x, y) = samples_seen - count, jax.tree.map(np.array, self.visited)
+        slots = reservoir_slots(np.random.default_rng([seed, 8, before]), before, count, _VISITED_SAMPLES)
+        kept = np.flatnonzero(slots < _VISITED_SAMPLES)
+        x[slots[kept]], y[slots[kept]] = (np.asarray(a)[int(memory.size) - count + kept] for a in memory[:2])
+        return self._replace(visited=Labelled(x, y))
 
-    def freeze(self, memory: Memory) -> None:
-        self.sources.append(self._sample(memory))
+    def freeze(self, memory: Memory, seed: int) -> "Tracked":
+        rows = np.random.default_rng([seed, 9]).permutation(int(memory.size))[:_SOURCE_SAMPLES]
+        return self._replace(sources=(*self.sources, Labelled(*(np.asarray(a)[rows] for a in memory[:2]))))
 
-    def _sample(self, memory: Memory) -> Labelled:
-        rows = np.random.default_rng([self.seed, 9]).permutation(int(memory.size))[:_SOURCE_SAMPLES]
-        return Labelled(np.asarray(memory.x)[rows], np.asarray(memory.y)[rows])
-
-    def measure(self, mixture: Mixture, memory: Memory, test: Labelled) -> Event:
+    def measure(self, mixture: NeuralMixture, memory: Memory, test: Labelled, seed: int) -> dict[str, float]:
         """The risks per sample, and the bounds with each class as a target. `docs/theory.md` lists them."""
-        count = mixture.num_components
+        count = len(mixture.classes)
         # An evaluator that has trained has its memory. Just after the first freeze that is the first's.
-        sources = [*self.sources, self._sample(memory) if memory.size else self.sources[-1]][:count]
+        sources = (self.freeze(memory, seed).sources if memory.size else (*self.sources, self.sources[-1]))[
+            :count
+        ]
         # Repeating a hypothesis changes no bound, and saves compilations.
         members = np.minimum(np.arange(bucket(count, 8)), count - 1)
 
@@ -70,23 +69,12 @@ class RiskTracker:
         visited = Labelled(*(field[self.visited.y >= 0] for field in self.visited))
         for name, samples in [("visited", visited), ("test", test)]:
             if len(samples.y):
-                figures = _figures(
-                    stack, *domain(samples, bucket(len(samples.y), _VISITED_SAMPLES)), self.seed
-                )
+                figures = _figures(stack, *domain(samples, bucket(len(samples.y), _VISITED_SAMPLES)), seed)
                 event |= {f"{name}_{key}": value for key, value in figures.items()}
         return event
 
-    def parts(self) -> Parts:
-        sources = {f"{_PREFIX}{i}": samples for i, samples in enumerate(self.sources)}
-        return sources | {"visited": jax.tree.map(np.array, self.visited)}
 
-    def restore(self, parts: Parts) -> None:
-        self.visited = jax.tree.map(np.array, Labelled(**parts["visited"]))
-        count = sum(name.startswith(_PREFIX) for name in parts)
-        self.sources = [Labelled(**parts[f"{_PREFIX}{i}"]) for i in range(count)]
-
-
-def _figures(sources: theory.Domain, target: theory.Domain, route: np.ndarray, seed: int) -> Event:
+def _figures(sources: theory.Domain, target: theory.Domain, route: np.ndarray, seed: int) -> dict[str, float]:
     classes, sizes = np.unique(target.labels[: len(route)], return_counts=True)
     masks = target.mask & (target.labels == np.resize(classes, bucket(len(classes), 16))[:, None])
     likelihoods = masks[:, : len(route)] @ route.astype(np.float64)

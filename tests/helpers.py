@@ -8,8 +8,11 @@ import jax
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from continual_jax.backbones.extraction import host_features
 from continual_jax.data import Dataset
 from continual_jax.model import Model
+from continual_jax.numerics.trees import as_dictionaries, digest
+from continual_jax.saving import model_parts
 from gkde_jax import GKDE, GKDEClassifier
 from oddl_jax import ODDL, ODDLClassifier
 
@@ -17,7 +20,7 @@ SMALL_NEURAL = {"memory_size": 100, "round_size": 20, "evict": 20, "hidden": 32,
 SMALL_NEURAL |= {"learning_rate": 0.01, "batch_size": 32}
 SMALL_HEADS = {"embedding_dim": 8, "num_anchors": 20, "epochs": 4, "batch_size": 32, "learning_rate": 0.02}
 
-#: A learner type, preset and overrides for each way that a model can be built.
+#: A method, preset and overrides for each way that a model can be built.
 VARIANTS = {
     "gkde": (GKDE, "default", {}),
     "gkde-paper": (GKDE, "paper", SMALL_HEADS),
@@ -59,10 +62,14 @@ def new_model(variant, x, labels=(), **overrides):
     return Model.create(*configure(variant, **overrides), x, np.array(labels, int))
 
 
+def features(backbone, x):
+    return host_features(backbone, [x])
+
+
 def teach(model, x, y):
-    events = model.learn(model.backbone(x), y)
-    model.learner.end_task()
-    return events
+    """The model after one task, as a command teaches it."""
+    model = model.with_labels(y)
+    return model.learn(model.features([x], len(y)), model.class_numbers(y))[0].end_task()
 
 
 def trained(variant, data, tasks, **overrides):
@@ -70,12 +77,16 @@ def trained(variant, data, tasks, **overrides):
     model = new_model(variant, data.x_train[np.isin(data.y_train, tasks[0])], **overrides)
     for classes in tasks:
         rows = np.isin(data.y_train, classes)
-        teach(model, data.x_train[rows], data.y_train[rows])
+        model = teach(model, data.x_train[rows], data.y_train[rows])
     return model
 
 
 def scores(model, x):
-    return model.learner.scores(model.backbone(x))
+    return model.predictor[1].scores(features(model.backbone, x))
+
+
+def saved_digest(model):
+    return digest(as_dictionaries(model_parts(model)))
 
 
 def predict(model, x):

@@ -10,7 +10,7 @@ from helpers import blobs, configure
 from continual_jax import devices, experiment
 from continual_jax.data import images
 from continual_jax.nn.layers import MLP
-from continual_jax.nn.optimise import adam_step, init_state
+from continual_jax.nn.optimise import adam, init_state, train_step
 
 PATCHES = {"backbone.filters": 8, "stream.num_tasks": 2}
 HEADS = {"batch_size": 30, "epochs": 2, "stream.num_tasks": 3}
@@ -32,9 +32,10 @@ def run_all(folder, output):
 
 def training_sums_over_devices():
     network, key, x = MLP((4,)), jax.random.key(0), np.ones((30, 3), np.float32)
-    step = jax.jit(lambda state, x: adam_step(network, state, key, x, lambda z: z.mean(), 0.1))
+    step = jax.jit(lambda state, x: train_step(network, adam(0.1), state, key, x, lambda z: z.mean()))
     return (
-        "all-reduce" in step.lower(*devices.replicate((init_state(network, key, x), x))).compile().as_text()
+        "all-reduce"
+        in step.lower(*devices.replicate((init_state(network, adam(0.1), key, x), x))).compile().as_text()
     )
 
 

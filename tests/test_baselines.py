@@ -1,11 +1,13 @@
+import jax
 import numpy as np
 import pytest
-from helpers import accuracy, blobs, predict, scores, teach
+from helpers import accuracy, blobs, features, predict, scores, teach
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import NearestCentroid
 
 from continual_jax.baselines import BASELINES
 from continual_jax.model import Model
+from continual_jax.saving import load_model, save_model
 from continual_jax.store import Store
 
 NETWORK = {"hidden": 32, "learning_rate": 0.01}
@@ -22,7 +24,7 @@ def baseline(name, data, **overrides):
     config = kind.config_type.create(overrides=SMALL.get(name, {}) | overrides)
     model = Model.create(kind, config, data.x_train, np.arange(6))
     for task in range(3):
-        teach(model, data.x_train[data.y_train // 2 == task], data.y_train[data.y_train // 2 == task])
+        model = teach(model, data.x_train[data.y_train // 2 == task], data.y_train[data.y_train // 2 == task])
     return model
 
 
@@ -31,8 +33,8 @@ def test_only_fine_tuning_forgets_and_all_reload(name, tmp_path):
     data = blobs(size=155)
     model = baseline(name, data)
     assert accuracy(model, data) < 0.7 if name == "finetune" else accuracy(model, data) > 0.93
-    model.save(Store(tmp_path))
-    loaded = Model.load(Store(tmp_path), BASELINES.values())
+    save_model(model, Store(tmp_path))
+    loaded = load_model(Store(tmp_path), BASELINES.values())[0]
     np.testing.assert_array_equal(scores(loaded, data.x_test).logits, scores(model, data.x_test).logits)
 
 
@@ -48,9 +50,9 @@ def test_streaming_methods_equal_their_batch_forms():
     )
 
     model = baseline("ranpac", data, ridge=0.5)
-    state = model.learner.state
+    state = jax.device_get(model.state)
     train, test = (
-        np.maximum((np.float64(model.backbone(a)) - state["centre"]) @ state["projection"], 0)
+        np.maximum((np.float64(features(model.backbone, a)) - state["centre"]) @ state["projection"], 0)
         for a in (x, data.x_test)
     )
     gram = train.T @ train

@@ -1,12 +1,14 @@
+import functools
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import blobs, save_npz
 
-from benchmarks.results.cells import Claim
+from benchmarks.results.cells import Claim, percent
 from benchmarks.results.lab import Lab, Run
 from benchmarks.results.page import RECORD, write_page
+from benchmarks.results.staleness import code_hash
 from benchmarks.speed import ours, scikit_learn
 
 
@@ -59,3 +61,21 @@ def test_within_task_accuracy_supports_only_a_claim_that_may_mean_it():
 
 def test_our_side_and_the_peers_do_the_same_work():
     np.testing.assert_allclose(ours.scoring(9, 3, 50, 5)(), scikit_learn.scoring(9, 3, 50, 5)(), atol=1e-4)
+
+
+def test_a_figure_is_stale_once_its_code_changes(tmp_path, monkeypatch):
+    for name, text in [("old", "A = 1"), ("reworded", "# Why.\nA = (1)"), ("new", "A = 2")]:
+        (tmp_path / name / "gkde_jax/ridge").mkdir(parents=True)
+        (tmp_path / name / "gkde_jax/ridge/search.py").write_text(f'"""{name}"""\n{text}')
+    lab, cells = Lab(tmp_path / "record.jsonl", tmp_path, tmp_path), []
+    for name, lab.active, accuracy in [
+        ("old", True, 0.5),
+        ("reworded", True, 0),
+        ("new", False, 0),
+        ("new", True, 1),
+    ]:
+        monkeypatch.setattr(
+            "benchmarks.results.lab.code_hash", functools.partial(code_hash, root=tmp_path / name)
+        )
+        cells.append(percent([lab.measure("run", "oddl", None, functools.partial(dict, accuracy=accuracy))]))
+    assert cells == ["50.0", "50.0", "50.0†", "100.0"]

@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,7 +47,8 @@ def test_a_run_writes_its_results(arguments, folder, tmp_path):
     [
         ("--datset=x", "datset"),
         ("--config.bandwith=1", "bandwith"),
-        ("--config.bandwidth=-1", "bandwidth must be greater than 0"),
+        ("--config.pool.sharpness=-1", "sharpness must be greater than 0"),
+        ("--config.bandwidth=1", "bandwidth: it belongs to preset=paper"),
         ("--config.epochs=many", "epochs"),
         ("--dataset=absent.npz", "absent.npz does not exist"),
         ("--dataset={}/short.npz", "480 samples but 479 labels"),
@@ -148,3 +150,22 @@ def test_test_samples_of_an_untrained_class_count_as_wrong(tmp_path):
     )
     assert command("continual-predict", "--model=out", "--input=data.npz", cwd=tmp_path).returncode == 0
     assert np.mean([int(row["label"]) for row in rows_of(tmp_path / "predictions.csv")] == data.y_test) > 0.97
+
+
+def test_your_own_method_runs_by_its_dotted_name_which_a_model_cannot_choose(folder, tmp_path):
+    method, root = "--method=examples.own_method.NaiveBayes", Path(__file__).parents[1]
+    data = folder / "blobs.npz"
+    done = command(
+        "continual-baseline",
+        method,
+        "--config.smoothing=0.2",
+        f"--dataset={data}",
+        f"--workdir={tmp_path}",
+        cwd=root,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "results.json").read_text())["accuracy"] > 0.95
+    predict = "continual-predict", f"--model={tmp_path}", f"--input={data}", f"--output={tmp_path}/out.csv"
+    assert "another method, naive-bayes" in command(*predict, cwd=root).stderr
+    assert command(*predict, method, cwd=root).returncode == 0
+    assert np.mean([int(row["label"]) for row in rows_of(tmp_path / "out.csv")] == blobs().y_test) > 0.95

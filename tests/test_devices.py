@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 from continual_jax import devices
 from continual_jax.data import load_dataset
-from continual_jax.model import Model
+from continual_jax.saving import load_model
 from continual_jax.store import Store
 from gkde_jax import GKDE
 from oddl_jax import ODDL
@@ -67,7 +67,7 @@ def test_four_devices_and_two_hosts_match_one_device(tmp_path):
         x = np.asarray(load_dataset(folder).x_test) if reads_images else spread_runs.DATA.x_test
         workdirs = [tmp_path / spread / name for spread in ("one", "four", "hosts")]
         results = [json.loads((workdir / "results.json").read_text()) for workdir in workdirs]
-        answers = [scores(Model.load(Store(w), [GKDE, ODDL]), x).probabilities() for w in workdirs]
+        answers = [scores(load_model(Store(w), [GKDE, ODDL])[0], x).probabilities() for w in workdirs]
         for result, answer in zip(results[1:], answers[1:], strict=True):
             np.testing.assert_allclose(answer, answers[0], atol=2e-3, err_msg=name)
             for key in ("accuracy_matrix", "routing", "within_task_accuracy"):

@@ -4,13 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import VARIANTS, blobs, classifier, contains_a_sample
+from helpers import VARIANTS, blobs, classifier, contains_a_sample, features, saved_digest
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from continual_jax.numerics.hashing import digest
 from continual_jax.store import Store
 from gkde_jax import GKDEClassifier
 from oddl_jax import ODDLClassifier
@@ -57,7 +56,7 @@ def test_oddl_does_not_depend_on_the_cuts(variant):
     cut = classifier(variant)
     for rows in np.split(np.arange(len(Y)), [1, 3, 250, 499, 503]):
         cut.partial_fit(X[rows], Y[rows]).predict(X[:1])
-    assert digest(cut.model_.parts()) == digest(classifier(variant).fit(X, Y).model_.parts())
+    assert saved_digest(cut.model_.caught_up) == saved_digest(classifier(variant).fit(X, Y).model_)
 
 
 @ALL
@@ -90,7 +89,7 @@ def test_a_loaded_model_goes_on_exactly_as_before(variant, first, tmp_path):
     loaded = type(kept).load(tmp_path)
     for model in (kept, loaded):
         model.partial_fit(X[first:], y[first:])
-    assert digest(loaded.model_.parts()) == digest(kept.model_.parts())
+    assert saved_digest(loaded.model_) == saved_digest(kept.model_)
     np.testing.assert_array_equal(loaded.predict_proba(X), kept.predict_proba(X))
 
 
@@ -99,10 +98,10 @@ def test_the_export_holds_no_sample_and_predicts_the_same(variant, tmp_path):
     model = classifier(variant).fit(X[:600], Y[:600]).partial_fit(X[600:], Y[600:])
     model.save(tmp_path / "whole")
     model.export(tmp_path / "export")
-    features = model.model_.backbone(X)
+    samples = features(model.model_.backbone, X)
     for folder, raw in [("whole", variant != "gkde-paper"), ("export", False)]:
         manifest, parts = Store(tmp_path / folder).load()
-        assert manifest["holds_raw_samples"] == contains_a_sample(parts, features) == raw
+        assert manifest["holds_raw_samples"] == contains_a_sample(parts, samples) == raw
     np.testing.assert_array_equal(
         type(model).load(tmp_path / "export").predict_proba(X), model.predict_proba(X)
     )
@@ -123,7 +122,7 @@ def test_probabilities_are_calibrated_and_novelty_ranks_new_classes(variant):
 @ALL
 def test_bad_input_changes_nothing(variant):
     model = classifier(variant).fit(X, Y)
-    before, last = digest(model.model_.parts()), np.arange(len(X))[:, None] == len(X) - 1
+    before, last = saved_digest(model.model_), np.arange(len(X))[:, None] == len(X) - 1
     for x, y, message in [
         (np.where(last, np.nan, X), Y + 9, "NaN or infinite values, first in sample 605"),
         (np.where(last, np.inf, X), Y + 9, "NaN or infinite"),
@@ -144,7 +143,7 @@ def test_bad_input_changes_nothing(variant):
             model.partial_fit(x, y)
     with pytest.raises(ValueError, match="NaN"):
         model.fit(X * np.nan, Y)
-    assert digest(model.model_.parts()) == before
+    assert saved_digest(model.model_) == before
     assert model.classes_.tolist() == list(range(6))
 
 
@@ -178,4 +177,4 @@ def test_a_module_as_the_backbone(variant, tmp_path):
     model.save(tmp_path)
     assert type(model).load(tmp_path, module).score(DATA.x_test, DATA.y_test) > 0.9
     if variant == "gkde":
-        np.testing.assert_allclose(model.model_.backbone(X), module.apply(variables, X), atol=1e-5)
+        np.testing.assert_allclose(features(model.model_.backbone, X), module.apply(variables, X), atol=1e-5)

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from continual_jax.backbones import Backbone, choose_backbone
+from continual_jax.backbones import Backbone
+from continual_jax.backbones.catalogue import choose_backbone
+from continual_jax.backbones.extraction import host_features
 from continual_jax.backbones.vision import RECIPES, crop_and_flip
 from continual_jax.backbones.weights import locate_weights
 from continual_jax.settings import Config
@@ -31,7 +33,8 @@ def images(side, count=2, seed=0):
 
 def backbone(name, x, **settings):
     overrides = {f"backbone.{key}": value for key, value in (settings | {"name": name}).items()}
-    return Backbone.fit(Config.create(overrides=overrides), x)
+    fitted = Backbone.fit(Config.create(overrides=overrides), x)
+    return lambda x, cache=None: host_features(fitted, [x], cache)
 
 
 def pytorch_features(name, side):
@@ -90,8 +93,7 @@ def test_the_cache_is_keyed_on_content_weights_and_preprocessing(weights):
 
     def stored_after(x, **settings):
         fitted = backbone("resnet18", x, **{"image_size": 32} | settings)
-        expected, fitted.cache_dir = fitted(x), cache
-        np.testing.assert_allclose(fitted(x), expected, atol=1e-4)
+        np.testing.assert_allclose(fitted(x, cache), fitted(x), atol=1e-4)
         return sum(
             sqlite3.connect(p).execute("SELECT count(*) FROM features").fetchone()[0] for p in cache.iterdir()
         )
@@ -160,7 +162,7 @@ def test_gkde_fine_tunes_and_stacks_a_resnet_for_each_task(tmp_path):
     )
     scores = next(model.model_.scores(x))
     assert np.mean(np.where(y < 2, scores.predict(0), scores.predict(1)) == y) > 0.9
-    first, second = (jax.tree.leaves(task.variables["batch_stats"])[0] for task in model.model_.learner.tasks)
+    first, second = (jax.tree.leaves(task.variables["batch_stats"])[0] for task in model.model_.state.models)
     assert not np.allclose(first, second)
     model.save(tmp_path)
     np.testing.assert_array_equal(GKDEClassifier.load(tmp_path).predict_proba(x), model.predict_proba(x))
@@ -179,7 +181,7 @@ def test_oddl_learns_colour_images_with_a_resnet_and_a_convolutional_vae():
     model = ODDLClassifier("paper", config=settings).fit(x, y)
     assert model.model_.backbone.config.name == "slim_resnet18"
     assert model.score(x, y) > 0.9
-    assert model.model_.learner.generate(2).shape[1:] == (2, 16 * 16 * 3)
+    assert model.predictor_.head.generate(2).shape[1:] == (2, 16 * 16 * 3)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import accuracy, blobs, configure, new_model, predict, scores, teach, trained
+from helpers import accuracy, blobs, configure, new_model, predict, saved_digest, scores, teach, trained
 
 from continual_jax.experiment import run
 from continual_jax.nn.layers import forward
-from continual_jax.numerics.hashing import digest
 from oddl_jax import class_distance, discrepancy, diversity_scores, should_expand
 from oddl_jax.memory import Memory, append, empty_memory, remove
 from oddl_jax.neural import train_steps
@@ -41,7 +40,8 @@ def test_diversity_by_hand():
 
 def test_memory_keeps_order_and_forgets_what_leaves():
     x = np.float32([[1], [2], [3], [4]])
-    memory = append(append(empty_memory(5, 1), x, np.arange(4), 3), x + 10, np.arange(4), 2)
+    memory, y = empty_memory(5, 1), np.arange(4, dtype=np.int32)
+    memory = append(append(memory, Memory(x, y, 0), y < 3), Memory(x + 10, y, 0), y < 2)
     memory = remove(memory, np.array([False, True, False, True, False]))
     assert (memory.x[:, 0].tolist(), memory.y.tolist(), memory.size) == ([1, 3, 12, 0, 0], [0, 2, 1, 0, 0], 3)
 
@@ -63,7 +63,7 @@ def test_selection_rules():
 def test_the_elbo_and_routing_match_float64():
     data = blobs(size=200)
     model = trained("oddl-paper", data, TASKS)
-    mixture, x = model.learner.mixture, np.float64(data.x_test)
+    mixture, x = model.predictor[1], np.float64(data.x_test)
 
     def dense(layer, x):
         return x @ layer["kernel"] + layer["bias"]
@@ -72,8 +72,8 @@ def test_the_elbo_and_routing_match_float64():
         return dense(params["layers_1"], np.maximum(dense(params["layers_0"]["Dense_0"], x), 0))
 
     got = scores(model, data.x_test)
-    assert len(mixture.frozen) >= 3
-    for k, (variables, seen) in enumerate(mixture.frozen):
+    assert len(model.state.frozen) >= 3
+    for k, (variables, seen) in enumerate(model.state.frozen):
         vae = variables["params"]["vae"]
         mean, log_variance = np.split(two_layers(vae["encoder"], x), 2, 1)
         divergence = 0.5 * (mean**2 + np.exp(log_variance) - 1 - log_variance).sum(1)
@@ -90,11 +90,11 @@ def test_the_result_does_not_depend_on_cuts_or_on_predicting(variant):
     order = np.argsort(data.y_train // 2, kind="stable")
     x, y = data.x_train[order], data.y_train[order]
     whole, cut = new_model(variant, x), new_model(variant, x)
-    teach(whole, x, y)
+    whole = teach(whole, x, y)
     for rows in np.split(np.arange(len(y)), [1, 2, 77, 78, 300, 451]):
-        teach(cut, x[rows], y[rows])
+        cut = teach(cut, x[rows], y[rows])
         assert set(predict(cut, x[:5])) <= set(y[: rows[-1] + 1])
-    assert digest(whole.parts()) == digest(cut.parts())
+    assert saved_digest(whole) == saved_digest(cut)
 
 
 def test_the_train_step_compiles_once_a_run(tmp_path):
@@ -107,7 +107,7 @@ def test_the_train_step_compiles_once_a_run(tmp_path):
 def test_the_routed_discrepancy_follows_the_tasks():
     data = blobs(size=300)
     model = trained("oddl-paper", data, TASKS, discrepancy="routed", threshold=0.3, selection="balanced")
-    assert 3 <= model.learner.num_components <= 5
+    assert 3 <= model.num_components <= 5
     assert accuracy(model, data) > 0.9
 
 
@@ -136,7 +136,7 @@ def test_brief_and_late_classes_are_kept():
     common, brief, late = np.flatnonzero(y < 2), np.flatnonzero(y == 2)[:4], np.flatnonzero(y == 3)[:3]
     rows = np.concatenate([common[:300], brief, common[300:], late])
     model = new_model("oddl", x[rows])
-    teach(model, x[rows], y[rows])
+    model = teach(model, x[rows], y[rows])
     assert all(np.mean(predict(model, data.x_test[data.y_test == c]) == c) >= 0.9 for c in range(4))
 
 
@@ -144,13 +144,15 @@ def test_at_the_component_limit_learning_goes_on():
     data = blobs(classes=8, size=100)
     with pytest.warns(UserWarning, match="max_components"):
         model = trained("oddl", data, [[0, 1], [2, 3], [4, 5], [6, 7]], max_components=2)
-    assert model.learner.num_components == 2
+    assert model.num_components == 2
     assert accuracy(model, data) > 0.97
 
 
 def test_a_lone_step_is_not_scanned():
     # On a CPU, even a scan of length 1 makes the gradient of a convolution ten times slower.
-    learner = new_model("oddl-paper", blobs().x_train).learner
-    state = learner.mixture.state, learner.mixture.seen, learner.memory, jax.random.key(0), 0.1
-    scans = ["scan" in str(train_steps.trace(learner.mixture.network, 8, n, *state).jaxpr) for n in (1, 2)]
+    model = new_model("oddl-paper", blobs().x_train)
+    state = model.state.evaluator, model.state.seen, model.state.memory, jax.random.key(0), 0.1
+    scans = [
+        "scan" in str(train_steps.trace(model.method.network(12, 2), 8, n, *state).jaxpr) for n in (1, 2)
+    ]
     assert scans == [False, True]

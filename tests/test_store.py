@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import VARIANTS, blobs, classifier, configure
+from helpers import VARIANTS, blobs, classifier, configure, features
 
 from continual_jax import store
 from continual_jax.experiment import run
@@ -39,7 +39,7 @@ def test_format_1_opens_predicts_the_same_and_goes_on_learning(variant):
     )
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["gkde-paper", "oddl-paper"])
 def test_frozen_parts_are_written_once(variant, tmp_path):
     def frozen():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("parts/*-0.*/**/*")}
@@ -77,19 +77,19 @@ def test_a_full_disk_leaves_the_old_model(saved, monkeypatch, failing):
 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "swapped", "unlisted"])
 def test_damage_is_named(saved, damage):
-    first, second = sorted(saved.glob("parts/task-*"))
+    (first,), (second,) = saved.glob("parts/predictor.*"), saved.glob("parts/state.*")
     if damage == "truncated":
         largest = max((p for p in second.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
         largest.write_bytes(largest.read_bytes()[:100])
     elif damage == "unlisted":
         manifest = json.loads((saved / "manifest.json").read_text())
-        del manifest["parts"]["task-1"]
+        del manifest["parts"]["state"]
         (saved / "manifest.json").write_text(json.dumps(manifest))
     else:
         shutil.rmtree(second)
     if damage == "swapped":
         shutil.copytree(first, second)
-    with pytest.raises(ValueError, match="manifest.json is damaged" if damage == "unlisted" else "task-1"):
+    with pytest.raises(ValueError, match="manifest.json is damaged" if damage == "unlisted" else "state"):
         GKDEClassifier.load(saved)
 
 
@@ -149,5 +149,5 @@ def test_diverged_training_writes_no_model(variant, tmp_path):
 def test_format_1_keeps_its_patch_features():
     folder = Path(__file__).parent / "fixtures/format-1"
     expected = np.load(folder / "patches.npz")
-    got = GKDEClassifier.load(folder / "patches").model_.backbone(expected["x"])
+    got = features(GKDEClassifier.load(folder / "patches").model_.backbone, expected["x"])
     np.testing.assert_allclose(got, expected["features"], atol=2e-3)

@@ -141,9 +141,11 @@ def test_tracking_changes_no_prediction_survives_saving_and_is_not_exported(tmp_
     np.testing.assert_array_equal(plain.predict_proba(data.x_test), tracked.predict_proba(data.x_test))
     tracked.save(tmp_path / "whole")
     test = data.x_test, tracked.model_.class_numbers(data.y_test)
-    assert type(tracked).load(tmp_path / "whole").model_.learner.risks(*test) == tracked.model_.learner.risks(
-        *test
+    loaded, kept = (
+        m.method.risks(m.state, *test)
+        for m in (type(tracked).load(tmp_path / "whole").model_, tracked.model_)
     )
+    assert loaded == kept != {}
     tracked.export(tmp_path / "clean")
     parts = json.loads((tmp_path / "clean" / "manifest.json").read_text())["parts"]
     assert not [name for name in parts if name.startswith(("source", "visited"))]

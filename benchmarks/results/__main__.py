@@ -1,4 +1,4 @@
-"""Makes the runs that the record lacks and the data allows, then writes the results page from the record.
+"""Makes the runs that the record lacks or has stale, if the data allows, then writes the results page.
 
 python -m benchmarks.results --data=data
 """
@@ -16,7 +16,7 @@ flags.DEFINE_string("data", "data", "The folder of data sets. The page lists the
 flags.DEFINE_string("record", str(RECORD), "The recorded runs. Name a new file to rerun everything.")
 flags.DEFINE_string("output", "docs/results.md", "The page to write.")
 flags.DEFINE_string("workdir", "runs/results", "Holds unfinished runs and extracted features.")
-flags.DEFINE_list("only", list(TABLES), "The tables whose missing runs are made.")
+flags.DEFINE_list("only", list(TABLES), "The tables whose missing and stale runs are made; empty for none.")
 flags.DEFINE_bool("full", False, "Also makes the full-size runs, which need an accelerator.")
 
 

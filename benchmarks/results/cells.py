@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.results.lab import Record, Run
 
-MISSING = "not run"
+MISSING, STALE = "not run", "†"
 RUN_COLUMNS = ["Per sample", "Grouped", "Within task", "Components", "Seeds", "Seconds"]
 #: How many points short of a published figure still counts as reaching it.
 TOLERANCE = 1.0
@@ -47,7 +47,8 @@ def mean(records: list[Record], key: str) -> float:
 
 def number(records: Iterable[Record | None], key: str, form: str = ".1f", scale: float = 1) -> str:
     found = [record for record in records if record]
-    return format(scale * mean(found, key), form) if found else MISSING
+    mark = STALE * any(record.get("stale", False) for record in found)
+    return format(scale * mean(found, key), form) + mark if found else MISSING
 
 
 def percent(records: Iterable[Record | None], key: str = "accuracy") -> str:

@@ -107,7 +107,9 @@ def probabilities(lab: Lab) -> str:
     def row(benchmark: str, kind: type) -> list[str]:
         dataset = BENCHMARKS[benchmark][0]
         key = f"calibration of {kind.__name__} on {dataset}"
-        records = [lab.measure(key, dataset, lambda: calibration(kind(), lab.load(dataset)))]
+        records = [
+            lab.measure(key, kind.method_type.name, dataset, lambda: calibration(kind(), lab.load(dataset)))
+        ]
         return [benchmark, f"`{kind.__name__}`", percent(records, "error"), number(records, "auroc", ".2f")]
 
     rows = [
@@ -121,7 +123,7 @@ def long_stream(lab: Lab) -> str:
         with new_process() as process:  # Peak memory is a process's own.
             return process.submit(soak, 1_000_000, 100).result()
 
-    records = [lab.measure("a million samples with 100 changes", None, work)]
+    records = [lab.measure("a million samples with 100 changes", "oddl", None, work)]
     columns = {
         "components": "Components",
         "state": "Largest state (MB)",

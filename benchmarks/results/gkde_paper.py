@@ -57,7 +57,7 @@ def gkde_fine_tuning(lab: Lab) -> str:
         model = GKDEClassifier("paper-cifar100", config=settings).fit(
             data.x_train[train], data.y_train[train]
         )
-        centre = model.model_.learner.tasks[0].anchors.mean((0, 1))
+        centre = model.model_.state.models[0].anchors.mean((0, 1))
         return {
             "accuracy": model.score(data.x_test[test], data.y_test[test]),
             "cosine": float(centre @ centre),
@@ -65,7 +65,9 @@ def gkde_fine_tuning(lab: Lab) -> str:
 
     def row(loss: str) -> list[str]:
         records = [
-            lab.measure(f"CIFAR-100's first task, {loss} loss", "cifar100.npz", lambda: first_task(loss))
+            lab.measure(
+                f"CIFAR-100's first task, {loss} loss", "paper gkde", "cifar100.npz", lambda: first_task(loss)
+            )
         ]
         return [f"`{loss}`", percent(records), number(records, "cosine", ".3f")]
 
@@ -101,7 +103,8 @@ def gkde_theory(lab: Lab) -> str:
     columns = {"predicted_bias": "Bias, Eq. 11", "bias": "Simulated", "bias_error": "Its standard error"}
     columns |= {"predicted_variance": "Variance, Eq. 11", "variance": "Simulated"}
     records = {
-        h: lab.measure(f"Eq. 11 at h = {h}", None, lambda h=h: simulate(h)) for h in (0.1, 0.2, 0.3, 0.5)
+        h: lab.measure(f"Eq. 11 at h = {h}", "paper gkde", None, lambda h=h: simulate(h))
+        for h in (0.1, 0.2, 0.3, 0.5)
     }
     rows = [[h, *(number([record], key, ".2e") for key in columns)] for h, record in records.items()]
     return table(["h", *columns.values()], rows)

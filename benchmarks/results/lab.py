@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from etils import epath
 
+from benchmarks.results.staleness import code_hash
 from continual_jax import experiment
-from continual_jax.backbones import FITTING_SAMPLES, Backbone, choose_backbone
+from continual_jax.backbones import FITTING_SAMPLES, Backbone
+from continual_jax.backbones.catalogue import choose_backbone
+from continual_jax.backbones.extraction import host_features
 from continual_jax.data import Dataset, in_batches, load_dataset
-from continual_jax.numerics.hashing import digest
+from continual_jax.numerics.trees import digest
 from continual_jax.run.scalars import read_scalars
 from continual_jax.run.streams import make_stream
 from continual_jax.settings import Config
+from continual_jax.store import write_text
 from continual_launch.methods import METHODS
 
 Record = dict[str, Any]
@@ -42,6 +47,10 @@ class Run(NamedTuple):
         return METHODS[self.method].config_type.create(self.preset, dict(self.settings))
 
     @property
+    def code(self) -> str:
+        return self.method if self.preset == "default" else f"paper {self.method}"
+
+    @property
     def command(self) -> str:
         ours = self.method in ("gkde", "oddl")
         words = [f"{self.method}-train" if ours else f"continual-baseline --method={self.method}"]
@@ -50,10 +59,12 @@ class Run(NamedTuple):
 
 
 class Lab:
-    """The record is a JSON Lines file, with one line a finished run.
+    """The record is a JSON Lines file, with one line a finished run, and a hash of the code that made it.
+
+    A run whose code has changed since is marked `stale`, and is made again when that is possible.
 
     Attributes:
-      active: whether a missing run is made. Otherwise, or if its data is absent, it is `None`.
+      active: whether a missing or stale run is made, if its data is there. A missing one is `None`.
       full: whether runs that need an accelerator are made too.
     """
 
@@ -64,26 +75,31 @@ class Lab:
         self.used: dict[str, Record] = {}
 
     def measure(
-        self, key: str, dataset: str | None, work: Callable[[], Record], heavy: bool = False
+        self, key: str, method: str, dataset: str | None, work: Callable[[], Record], heavy: bool = False
     ) -> Record | None:
-        wanted = self.active and (self.full or not heavy)
-        if key not in self.records and wanted and (dataset is None or (self.data / dataset).exists()):
+        """`method` names the code that the figures depend on, as `code_hash` takes it."""
+        code, wanted = code_hash(method), self.active and (self.full or not heavy)
+        current = self.records.get(key, {}).get("code") == code
+        if not current and wanted and (dataset is None or (self.data / dataset).exists()):
             print(key, flush=True)
             started, figures = time.monotonic(), work()
             figures.setdefault("seconds", time.monotonic() - started)
-            self.add(key, figures | {"hardware": experiment.describe_hardware(), "jax": jax.__version__})
+            self.add(
+                key,
+                figures | {"hardware": experiment.describe_hardware(), "jax": jax.__version__, "code": code},
+            )
         if key in self.records:
-            self.used[key] = self.records[key]
-        return self.records.get(key)
+            self.used[key] = self.records[key] | {"stale": self.records[key].get("code") != code}
+        return self.used.get(key)
 
     def add(self, key: str, figures: Record) -> None:
         rounded = {name: float(f"{v:.5g}") if isinstance(v, float) else v for name, v in figures.items()}
         self.records[key] = {"key": key} | rounded
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.records[key], ensure_ascii=False) + "\n")
+        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in self.records.values())
+        write_text(epath.Path(self.path), "".join(lines))
 
     def train(self, run: Run, heavy: bool = False) -> Record | None:
-        return self.measure(run.command, run.dataset, lambda: self._train(run), heavy)
+        return self.measure(run.command, run.code, run.dataset, lambda: self._train(run), heavy)
 
     def seeds(self, run: Run, count: int, heavy: bool = False) -> list[Record]:
         return [record for seed in range(count) if (record := self.train(run.but(seed=seed), heavy))]
@@ -97,7 +113,7 @@ class Lab:
         if not config.backbone.fine_tune and choose_backbone(data.x_train.shape[1:], config) != "identity":
             data, extraction["extraction_seconds"] = self._features(run, data)
             config = run.but({"backbone.name": "identity"}).config
-        workdir = self.workdir / digest(run.command)
+        workdir = self.workdir / digest([run.command, code_hash(run.code)])
         results = experiment.run(METHODS[run.method], config, data, workdir)
         risks = [event for event in read_scalars(workdir) if "source_risk" in event]
         shutil.rmtree(workdir)
@@ -115,11 +131,11 @@ class Lab:
             repr(config.backbone.image_size),
             config.backbone.mirror,
         ]
-        path = self.workdir / f"features-{digest([identity, backbone.state])}.npz"
+        path = self.workdir / f"features-{digest([identity, backbone.record, code_hash('backbones')])}.npz"
         if not path.exists():
             started = time.monotonic()
             splits = {
-                name: np.concatenate([backbone(batch) for batch in in_batches(getattr(data, name))])
+                name: host_features(backbone, in_batches(getattr(data, name)))
                 for name in ("x_train", "x_test")
             }
             self.workdir.mkdir(parents=True, exist_ok=True)

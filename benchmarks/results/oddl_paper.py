@@ -86,7 +86,7 @@ def oddl_selection(lab: Lab) -> str:
             return selection_study(lab.load("mnist.npz"), rule, seed)
 
         records = [
-            lab.measure(f"{rule} selection, seed {s}", "mnist.npz", functools.partial(study, s))
+            lab.measure(f"{rule} selection, seed {s}", "paper oddl", "mnist.npz", functools.partial(study, s))
             for s in range(2)
         ]
         shares = [percent(records, key) for key in ("accuracy", "right_task", "largest_share")]
@@ -132,7 +132,7 @@ def avalanche(lab: Lab) -> str:
             ]
             return {"accuracy": float(subprocess.check_output(command, text=True).split()[-1])}
 
-        return lab.measure(f"Avalanche {method}, seed 0", "mnist.npz", work)
+        return lab.measure(f"Avalanche {method}, seed 0", "avalanche", "mnist.npz", work)
 
     replay = Run("replay", "mnist.npz").but({"backbone.name": "identity"})
     runs = [("CoPE, Avalanche", 93.94, theirs("cope")), ("Replay, Avalanche", 92.16, theirs("replay"))]

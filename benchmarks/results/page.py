@@ -39,4 +39,4 @@ def write_page(lab: Lab, only: Collection[str], output: Path) -> None:
     lab.active = False
     tables = {name: build(lab) for name, build in TABLES.items()}
     machines = sorted({f"{record['hardware']}, JAX {record['jax']}" for record in lab.used.values()})
-    render("results", output, machines=machines, tolerance=TOLERANCE, **tables)
+    render("results", output, machines=machines, runs=list(lab.used.values()), tolerance=TOLERANCE, **tables)

@@ -5,8 +5,7 @@ import numpy as np
 from continual_jax.backbones import Backbone
 from continual_jax.data import Dataset
 from continual_jax.run.streams import make_stream
-from oddl_jax import ODDL, ODDLConfig
-from oddl_jax.memory import empty_memory
+from oddl_jax import ODDLConfig, PaperODDL
 
 
 def selection_study(data: Dataset, selection: str, seed: int) -> dict[str, float]:
@@ -20,21 +19,21 @@ def selection_study(data: Dataset, selection: str, seed: int) -> dict[str, float
         make_stream(data, config.stream, seed),
         Backbone.fit(config, np.asarray(data.x_train[:1])),
     )
-    learner, ages, shares = ODDL(config, backbone, 10), [], []
+    method, ages, shares = PaperODDL(config, backbone), [], []
+    state = method.init(backbone.dimension, 10)
     for task, samples in stream.stages:
         count = len(samples) // config.round_size * config.round_size
-        x = backbone(samples[:count].x)
-        learner.learn(x, samples.y[:count])
-        size, arrivals = int(learner.memory.size), {row.tobytes(): i for i, row in enumerate(x)}
-        ages.append(np.mean([count - arrivals[row.tobytes()] for row in np.asarray(learner.memory.x)[:size]]))
-        shares.append(np.bincount(np.asarray(learner.memory.y)[:size]).max() / size)
+        x = backbone.apply(samples[:count].x)
+        state = method.update(state, x, samples.y[:count])[0]
+        size, arrivals = int(state.memory.size), {row.tobytes(): i for i, row in enumerate(x)}
+        ages.append(np.mean([count - arrivals[row.tobytes()] for row in np.asarray(state.memory.x)[:size]]))
+        shares.append(np.bincount(np.asarray(state.memory.y)[:size]).max() / size)
         if task < len(stream.stages) - 1:
-            learner.mixture.expand(learner.memory)
-            learner.memory = empty_memory(*learner.memory.x.shape)
+            state = method.expand_or_make_room(state, force=True)[0]
 
     right, routed, elbos = [], [], []
     for task, test in enumerate(stream.tests):
-        scores = learner.scores(backbone(test.x))
+        scores = method.predictor(state).scores(backbone.apply(test.x))
         predictions = scores.predict()
         right.append(predictions == test.y)
         routed.append(np.isin(predictions, stream.classes[task]))

@@ -23,13 +23,14 @@ def soak(samples: int, changes: int) -> dict[str, float]:
             means[label] = x[y == label].mean(0)
         scatter += (x - means[y]).T @ (x - means[y])
         if task % max(1, changes // 5) == 0:
-            parts = model.model_.learner.mixture.parts()  # Not the model's own, which would fit the KDE.
-            states.append(sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(parts)) / 1e6)
+            states.append(sum(leaf.nbytes for leaf in jax.tree.leaves(model.model_.state)) / 1e6)
             peaks.append(peak_megabytes())
 
     final = model.model_.without_samples()
-    pool, origin = final.learner.mixture.pool, final.backbone.state["origin"]
-    drift = max(np.abs(a.mean + origin - means[final.labels[c]]).max() for (_, c), a in pool.groups.items())
+    pool, origin = jax.device_get(final.state.summary), final.backbone.record["origin"]
+    drift = np.abs(pool.groups.means + origin - means[final.labels[pool.groups.labels]])[
+        : pool.groups.size
+    ].max()
     error = np.abs(np.tril(pool.scatter - scatter)).max() / scatter.max()
     labels = np.arange(len(centres)).repeat(20)
     accuracy = model.score(centres[labels] + rng.standard_normal((len(labels), DIMENSION)), labels)
@@ -41,6 +42,6 @@ def soak(samples: int, changes: int) -> dict[str, float]:
         "error": error,
     }
     return {name: float(value) for name, value in figures.items()} | {
-        "components": pool.num_owners,
+        "components": final.num_components,
         "accuracy": accuracy,
     }

@@ -49,6 +49,7 @@ def estimator(method: str) -> dict[str, float]:
             total = sum(
                 timed(lambda i=i, n=size: model.partial_fit(x[i : i + n], y[i : i + n]))[0] for i in starts
             )
+            total += timed(lambda: jax.block_until_ready(model.model_.state))[0]
         seconds[f"`partial_fit`, batch {size:,}"] = total / len(starts)
     for _ in range(2):
         refit = timed(lambda: model.partial_fit(x[:1], y[:1]).predict(x[:1]))[0]
@@ -99,7 +100,7 @@ def growth(method: str, preset: str, tasks: int) -> dict[str, float]:
 
     seconds = timed(work)[0]
     return {
-        "components": model.model_.learner.num_components,
+        "components": model.model_.num_components,
         "compilations": len(compilations),
         "compiling": sum(compilations),
         "running": seconds - sum(compilations),

@@ -1,5 +1,6 @@
 """Our side of each comparison. A function sets the work up, and returns a call that does it once."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -13,12 +14,13 @@ import numpy as np
 
 from benchmarks.speed import inputs
 from continual_jax.backbones import Backbone
+from continual_jax.backbones.extraction import host_features
 from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import Config
 from gkde_jax import GKDEClassifier, GKDEConfig, kde_log_density, kde_loss
 from gkde_jax.bank import ModelBank
 from gkde_jax.task import Encoder, TaskModel, train_task
-from oddl_jax import ODDL, ODDLConfig
+from oddl_jax import ODDLConfig, PaperODDL
 
 Work = Callable[[], Any]
 
@@ -49,7 +51,8 @@ def bank_inference(tasks: int, batch: int) -> Work:
         )
         for t, (kernel, bias, anchors) in enumerate(inputs.bank(tasks))
     ]
-    bank, x = ModelBank(Encoder(None, 64, True), models, inputs.BANDWIDTH), inputs.normal(tasks, batch, 512)
+    bank = functools.reduce(ModelBank.with_task, models, ModelBank(Encoder(None, 64, True), inputs.BANDWIDTH))
+    x = inputs.normal(tasks, batch, 512)
     return lambda: bank.scores(x).predict()
 
 
@@ -59,10 +62,11 @@ def paper_oddl(mnist: str) -> Work:
     backbone = Backbone.fit(config, x_test[:1].reshape(1, 28, 28, 1))
 
     def work() -> float:
-        learner = ODDL(config, backbone, 10)
+        method = PaperODDL(config, backbone)
+        state = method.init(backbone.dimension, 10)
         for x, y in tasks:
-            learner.learn(x, y)
-        return float(np.mean(learner.scores(x_test).predict() == y_test))
+            state = method.update(state, x, y)[0]
+        return float(np.mean(method.predictor(state).scores(x_test).predict() == y_test))
 
     return work
 
@@ -92,7 +96,7 @@ def learn_features(*shape: int) -> Work:
 def patches(count: int, side: int, channels: int) -> Work:
     x = inputs.images(count, side, channels)
     backbone = Backbone.fit(Config.create(overrides={"backbone.name": "patches"}), x)
-    return lambda: backbone(x)
+    return lambda: host_features(backbone, [x])
 
 
 def _network(name: str, side: int) -> dict[str, Any]:
@@ -102,12 +106,14 @@ def _network(name: str, side: int) -> dict[str, Any]:
 def extraction(name: str, count: int, side: int) -> Work:
     x = inputs.images(count, side, 3)
     backbone = Backbone.fit(Config.create(overrides=_network(name, side)), x)
-    return lambda: backbone(x)
+    return lambda: host_features(backbone, [x])
 
 
 def fine_tuning(count: int, side: int) -> Work:
     settings = _network("resnet18", side) | {"epochs": 1, "backbone.augment": False}
     config, x = GKDEConfig.create("paper", settings), inputs.images(count, side, 3)
     backbone = Backbone.fit(config, x)
-    encoder = Encoder(backbone.trunk, config.embedding_dim, True)
-    return lambda: train_task(encoder, backbone, config, backbone(x), np.arange(count) % 2, 0)[1]
+    encoder = Encoder(backbone.network, config.embedding_dim, True)
+    return lambda: train_task(
+        encoder, backbone.variables, config, host_features(backbone, [x]), np.arange(count) % 2, 0
+    )[1]

@@ -1,24 +1,25 @@
 """Image features that need no pretraining: whitened patches used as filters (Coates and Ng, 2011)."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.devices import on_cpu, parallel
+from continual_jax.devices import on_cpu
 from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.batching import map_in_chunks, map_rows
 from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import BackboneConfig
 
-# Relative to the data's own contrast and responses, so that the pixels' units have no effect.
-_CONTRAST_FLOOR = 0.1
-_WHITENING_FLOOR = 0.4
-_THRESHOLD = 1.0
-_POOL_WIDTH = 0.5
-_FITTING_PATCHES = 50_000
+# These four were tuned on validation data. Each is relative, so that the pixels' units have no effect.
+_CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
+_WHITENING_FLOOR = 0.4  # Of the mean eigenvalue, likewise.
+_THRESHOLD = 1.0  # In standard deviations of the responses.
+_POOL_WIDTH = 0.5  # A pooling window's standard deviation, in cells.
+_FITTING_PATCHES = 50_000  # Hundreds for each row of their covariance.
 _TINY = 1e-30
 
 
@@ -58,7 +59,7 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     }
     variables = {name: np.asarray(value, np.float32) for name, value in variables.items()}
     if config.channels < 2 * count:
-        cells = map_rows(functools.partial(apply, config.mirror, variables), images)
+        cells = map_rows(functools.partial(_features, config.mirror, variables), images)
         cells = cells.reshape(-1, 2 * count)
         cells -= cells.mean(0)
         basis = np.linalg.eigh(cells.T @ cells)[1]
@@ -75,8 +76,17 @@ def _pooling(positions: int, cells: int) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
-@functools.partial(parallel, local=True)
-def apply(mirror: bool, variables: PyTree, images: jax.Array) -> jax.Array:
+class Patches(NamedTuple):
+    """Has the `apply` of a Linen module. `mirror` averages each image's features with its mirror image's."""
+
+    mirror: bool
+
+    def apply(self, variables: PyTree, images: jax.Array) -> jax.Array:
+        return _features(self.mirror, variables, images)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _features(mirror: bool, variables: PyTree, images: jax.Array) -> jax.Array:
     """`[N,H,W,C]` images -> `[N,D]` features."""
     filters = variables["filters"]
 

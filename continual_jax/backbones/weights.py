@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from continual_jax.numerics import PyTree
+from continual_jax.numerics.trees import digest
 
 _FILE = "model.safetensors"
 # Turns transformers' names into timm's, in order.
@@ -68,6 +69,13 @@ def load_weights(source: str, template: PyTree) -> PyTree:
             )
         variables[key] = np.ascontiguousarray(value)
     return traverse_util.unflatten_dict(variables)
+
+
+def weights_hash(variables: PyTree) -> np.ndarray:
+    """As bytes. It leaves out the position embeddings, whose interpolation differs between machines."""
+    leaves = jax.tree.leaves_with_path(variables)
+    text = digest([leaf for path, leaf in leaves if "pos_embed" not in jax.tree_util.keystr(path)])
+    return np.frombuffer(text.encode(), np.uint8)
 
 
 def locate_weights(source: str) -> Path:

@@ -6,8 +6,8 @@ from continual_jax.baselines.ncm import NearestMean
 from continual_jax.baselines.ranpac import RanPAC
 from continual_jax.baselines.replay import Replay
 from continual_jax.baselines.slda import StreamingLDA
-from continual_jax.learner import Learner
+from continual_jax.method import Method
 
-BASELINES: dict[str, type[Learner]] = {
+BASELINES: dict[str, type[Method]] = {
     kind.name: kind for kind in (FineTune, Replay, NearestMean, StreamingLDA, RanPAC, Joint)
 }

@@ -1,64 +1,46 @@
-"""What the baselines share: one component, and a state that is one dictionary of arrays."""
+"""What the baselines share: a state that is one dictionary of arrays, with the class sizes in `counts`."""
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.backbones import Backbone
-from continual_jax.learner import Event, Learner, Parts
-from continual_jax.numerics import PyTree
-from continual_jax.numerics.batching import map_rows, pad_rows
-from continual_jax.scores import Scores
+from continual_jax.method import Info, Method, Parts
+from continual_jax.numerics import Array, PyTree
+from continual_jax.predictor import Predictor
 
 
-class Baseline(Learner):
-    """A baseline fills in `start`, `update` and `solve`. `state["counts"]` holds the class sizes."""
+class Scorer(Predictor):
+    """`function` is a `jax.tree_util.Partial` from features to class scores. `counts` is the class sizes."""
 
-    num_components = 1
-    holds_raw_samples = False
+    function: Any
+    counts: Array
 
-    def __init__(self, config: Any, backbone: Backbone, num_classes: int) -> None:
-        self.config, self.backbone = config, backbone
-        self.state: PyTree = {"counts": np.zeros(max(num_classes, 1), np.int64)}
-        self._logits: Callable[[np.ndarray], jax.Array] | None = None
+    def logits(self, x: Array) -> jax.Array:
+        return jnp.where(self.counts > 0, self.function(x), -jnp.inf)
+
+
+class Baseline(Method[PyTree]):
+    @abc.abstractmethod
+    def changes(self, state: PyTree, x: np.ndarray, y: np.ndarray) -> PyTree:
+        """The entries that a task changes. The counts do not include it yet."""
 
     @abc.abstractmethod
-    def start(self, x: np.ndarray) -> PyTree:
-        """The rest of the initial state, given the first task's features."""
+    def solve(self, state: PyTree) -> tuple:
+        """A function from some arrays and then features to class scores, followed by those arrays."""
 
-    @abc.abstractmethod
-    def update(self, x: np.ndarray, y: np.ndarray) -> None:
-        """Learns a task. The counts have room for its classes, but do not include it yet."""
+    def predictor(self, state: PyTree) -> Predictor:
+        function, *arrays = self.solve(state)
+        return Scorer(jax.tree_util.Partial(function, *arrays), state["counts"])
 
-    @abc.abstractmethod
-    def solve(self) -> Callable[[np.ndarray], jax.Array]:
-        """A function from a batch of features to class scores."""
+    def update(self, state: PyTree, x: Array, y: Array) -> tuple[PyTree, Info]:
+        counts = state["counts"] + np.bincount(y, minlength=len(state["counts"]))
+        return state | self.changes(state, np.asarray(x), np.asarray(y)) | {"counts": counts}, {}
 
-    def learn(self, x: np.ndarray, y: np.ndarray) -> list[Event]:
-        counts = self.state["counts"] = pad_rows(
-            self.state["counts"], max(len(self.state["counts"]), y.max() + 1)
-        )
-        if not counts.any():
-            self.state |= self.start(x)
-        self.update(x, y)
-        self.state["counts"], self._logits = counts + np.bincount(y, minlength=len(counts)), None
-        return []
+    def holds_raw_samples(self, state: PyTree) -> bool:
+        return "x" in state
 
-    def end_task(self) -> None:
-        pass
-
-    def scores(self, x: np.ndarray) -> Scores:
-        self._logits = self._logits or self.solve()
-        seen = self.state["counts"] > 0
-        return Scores.from_logits(
-            np.where(seen, map_rows(self._logits, x), -np.inf), np.flatnonzero(seen)[None]
-        )
-
-    def parts(self) -> Parts:
-        return {"state": dict(self.state)}
-
-    def restore(self, parts: Parts) -> None:
-        self.state = parts["state"]
+    def from_format_1(self, parts: Parts) -> Parts:
+        return self.parts(parts["state"])

@@ -10,7 +10,7 @@ from continual_jax.numerics import PyTree
 from continual_jax.settings import setting
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class JointConfig(NetworkConfig):
     batch_size: int = setting(128, "Samples in a gradient step.", least=1)
     epochs: int = setting(12, "Passes over all the data.", least=1)
@@ -19,20 +19,25 @@ class JointConfig(NetworkConfig):
 class Joint(FineTune):
     name = "joint"
     config_type = JointConfig
-    holds_raw_samples = True
 
-    def update(self, x: np.ndarray, y: np.ndarray) -> None:
-        self.state["x"] = np.concatenate([self.state.get("x", x[:0]), x])
-        self.state["y"] = np.concatenate([self.state.get("y", y[:0]), y])
+    def init(self, dimension: int, num_classes: int) -> PyTree:
+        return super().init(dimension, num_classes) | {
+            "x": np.zeros((0, dimension), np.float32),
+            "y": np.zeros(0, np.int32),
+        }
 
-    def trained(self) -> PyTree:
-        x, y, config = self.state["x"], self.state["y"], self.config
-        rng, network = np.random.default_rng([config.seed, 7]), self.state["network"]
+    def changes(self, state: PyTree, x: np.ndarray, y: np.ndarray) -> PyTree:
+        return self.scaling(state, x) | {
+            "x": np.concatenate([state["x"], x]),
+            "y": np.concatenate([state["y"], y]),
+        }
+
+    def solve(self, state: PyTree) -> tuple:
+        x, y, config, rng = state["x"], state["y"], self.config, np.random.default_rng([self.config.seed, 7])
         for epoch in range(config.epochs):
-            batches = (
-                (x[rows], np.where(real, y[rows], -1))
-                for rows, real in shuffled_batches(rng, len(y), config.batch_size)
+            batches = shuffled_batches(rng, len(y), config.batch_size)
+            decay = float(1 + np.cos(np.pi * epoch / config.epochs)) / 2
+            state = self.train(
+                state, ((x[rows], np.where(real, y[rows], -1)) for rows, real in batches), decay
             )
-            decay = (1 + np.cos(np.pi * epoch / config.epochs)) / 2
-            network = self.train(network, batches, self.state["counts"] > 0, float(decay))
-        return network
+        return super().solve(state)

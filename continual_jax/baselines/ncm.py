@@ -1,34 +1,42 @@
 """Nearest class mean."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
 
 from continual_jax.baselines.base import Baseline
-from continual_jax.numerics import PyTree
-from continual_jax.numerics.batching import pad_rows, rows_by_value
+from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.linalg import squared_distances
-from continual_jax.settings import Config
+from continual_jax.numerics.moments import add_to_means
+
+
+def _nearness(centre: Array, means: Array, x: Array) -> jax.Array:
+    return -squared_distances(x - centre, means)
+
+
+def class_means(state: PyTree, x: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """The means with these samples, and the rows that they add to the scatter."""
+    return jax.jit(add_to_means)(
+        np.float32(state["counts"]), state["means"], x, y, np.ones(len(y), np.float32)
+    )[1:]
 
 
 class NearestMean(Baseline):
     name = "ncm"
-    config_type = Config
 
-    def start(self, x: np.ndarray) -> PyTree:
-        return {"means": np.zeros((1, x.shape[1]))}
+    def init(self, dimension: int, num_classes: int) -> PyTree:
+        return {
+            "counts": np.zeros(num_classes, np.int64),
+            "means": np.zeros((num_classes, dimension), np.float32),
+        }
 
-    def update(self, x: np.ndarray, y: np.ndarray) -> None:
-        counts = self.state["counts"]
-        means = self.state["means"] = pad_rows(self.state["means"], len(counts)).copy()
-        for c, rows in rows_by_value(y).items():
-            means[c] += (x[rows].mean(0, dtype=np.float64) - means[c]) * len(rows) / (counts[c] + len(rows))
+    def changes(self, state: PyTree, x: np.ndarray, y: np.ndarray) -> PyTree:
+        return {"means": class_means(state, x, y)[0]}
 
-    def centred_means(self) -> tuple[np.ndarray, np.ndarray]:
-        centre = np.average(self.state["means"], axis=0, weights=self.state["counts"])
-        return np.asarray(centre, np.float32), np.asarray(self.state["means"] - centre, np.float32)
+    def solve(self, state: PyTree) -> tuple:
+        return _nearness, *centred_means(state)
 
-    def solve(self) -> Callable[[np.ndarray], jax.Array]:
-        centre, means = self.centred_means()
-        return lambda x: -squared_distances(x - centre, means)
+
+def centred_means(state: PyTree) -> tuple[np.ndarray, np.ndarray]:
+    means = np.asarray(state["means"])
+    centre = np.average(means, axis=0, weights=state["counts"])
+    return centre.astype(np.float32), (means - centre).astype(np.float32)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from continual_jax.limits import MAX_WEIGHT
+
 _CHANNEL_COUNTS = (1, 3)
 
 
@@ -24,12 +26,13 @@ def as_inputs(x: Any, name: str = "x") -> np.ndarray:
     if x.dtype.kind == "f" and not np.isfinite([x.min(), x.max()]).all():
         row = np.isfinite(x).reshape(len(x), -1).all(1).argmin()
         raise ValueError(f"{name} holds NaN or infinite values, first in sample {row}")
-    return x if x.ndim == 2 else _channels_last(x, name)
+    return channels_last(x, name)
 
 
-def _channels_last(x: np.ndarray, name: str) -> np.ndarray:
-    if x.ndim == 3:
-        return x[..., None]
+def channels_last(x: Any, name: str = "x") -> Any:
+    """Images as `[N,H,W,C]`. Vectors stay as they are."""
+    if x.ndim < 4:
+        return x[..., None] if x.ndim == 3 else x
     first, last = x.shape[1] in _CHANNEL_COUNTS, x.shape[3] in _CHANNEL_COUNTS
     if first and last:
         raise ValueError(
@@ -62,3 +65,14 @@ def as_labels(y: Any, length: int, name: str = "y") -> np.ndarray:
     if y.dtype.kind not in "biufU" or (y.dtype.kind == "f" and (y != y.round()).any()):
         raise ValueError(f"Unknown label type: {name} must hold integers or text, not continuous values")
     return y
+
+
+def as_weights(weights: Any, length: int) -> np.ndarray:
+    """Returns `length` sample weights, or raises a `ValueError` that says why not."""
+    weights = np.asarray(weights, np.float64)
+    if weights.shape not in ((), (length,)):
+        raise ValueError(f"there are {length} samples, but sample_weight has shape {weights.shape}")
+    if not ((weights >= 0) & (weights <= MAX_WEIGHT)).all():
+        raise ValueError(f"sample_weight must be from 0 to {MAX_WEIGHT:g}")
+    # Below this, the square of a weight is not a normal float32.
+    return np.broadcast_to(np.where(weights < 1e-18, 0, weights), length).astype(np.float32)

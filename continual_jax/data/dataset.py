@@ -8,7 +8,7 @@ import numpy as np
 
 from continual_jax.data.checks import as_inputs, as_labels
 from continual_jax.data.images import Images
-from continual_jax.numerics.hashing import digest
+from continual_jax.numerics.trees import digest
 
 Inputs = np.ndarray | Images
 

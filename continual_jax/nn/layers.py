@@ -6,7 +6,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from continual_jax.devices import parallel
@@ -74,14 +73,3 @@ forward = parallel(infer)
 def cross_entropy(logits: jax.Array, labels: jax.Array, seen: jax.Array) -> jax.Array:
     """Each example's cross-entropy among the classes that have been `seen`."""
     return optax.softmax_cross_entropy_with_integer_labels(jnp.where(seen, logits, -1e30), labels)
-
-
-def widen(tree: PyTree, num_classes: int) -> PyTree:
-    """Pads every `Classifier`'s last layer in `tree`, and every mask named `seen`, to `num_classes`."""
-
-    def pad(path: tuple, leaf: np.ndarray) -> np.ndarray:
-        if not {"logits", "seen"} & {jax.tree_util.keystr((step,), simple=True) for step in path}:
-            return leaf
-        return np.pad(leaf, [(0, 0)] * (leaf.ndim - 1) + [(0, num_classes - leaf.shape[-1])])
-
-    return jax.tree.map_with_path(pad, tree)

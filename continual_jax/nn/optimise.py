@@ -15,35 +15,41 @@ from continual_jax.numerics import Array, PyTree
 
 
 class TrainState(NamedTuple):
-    """A network's variables, and Adam's step count and moments."""
+    """A network's variables, the steps taken, and the optimiser's own state."""
 
     variables: PyTree
     step: jax.Array
-    first_moment: PyTree
-    second_moment: PyTree
+    optimiser: optax.OptState
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def init_state(module: nn.Module, key: jax.Array, x: Array, trunk_variables: PyTree = None) -> TrainState:
-    """Initialises `module`. Its `trunk` submodule starts from `trunk_variables`, where there are any."""
+@functools.cache
+def adam(learning_rate: float, weight_decay: float = 0.0) -> optax.GradientTransformation:
+    """Adam with an L2 penalty. Equal settings give the same object, so `jit` can take it as static."""
+    optimiser = optax.adam(learning_rate)
+    return optax.chain(optax.add_decayed_weights(weight_decay), optimiser) if weight_decay else optimiser
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def init_state(
+    module: nn.Module, optimiser: optax.GradientTransformation, key: jax.Array, x: Array, trunk: PyTree = None
+) -> TrainState:
+    """Initialises `module`. Its `trunk` submodule starts from the given variables, where there are any."""
     variables: PyTree = module.init(key, x)
-    for collection, values in (trunk_variables or {}).items():
+    for collection, values in (trunk or {}).items():
         variables[collection]["trunk"] = values
-    zeros = [jax.tree.map(jnp.zeros_like, variables["params"]) for _ in range(2)]
-    return TrainState(variables, jnp.zeros((), jnp.int32), *zeros)
+    return TrainState(variables, jnp.zeros((), jnp.int32), optimiser.init(variables["params"]))
 
 
-def adam_step(
+def train_step(
     module: nn.Module,
+    optimiser: optax.GradientTransformation,
     state: TrainState,
     key: jax.Array,
     x: jax.Array,
     loss_of_output: Callable[[Any], jax.Array],
-    learning_rate: float,
-    weight_decay: float | None = None,
 ) -> tuple[TrainState, jax.Array]:
-    """One data-parallel Adam step. The module's `noise` stream gets `key`, folded with the step."""
-    x = split_batch(x)
+    """One data-parallel step of any Optax optimiser. The `noise` stream gets `key`, folded with the step."""
+    x, params = split_batch(x), state.variables["params"]
     rngs = {"noise": jax.random.fold_in(key, state.step)}
 
     def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
@@ -51,13 +57,10 @@ def adam_step(
         output, statistics = module.apply(variables, x, train=True, rngs=rngs, mutable=["batch_stats"])
         return loss_of_output(output), statistics
 
-    params = state.variables["params"]
     (loss, statistics), grads = jax.value_and_grad(objective, has_aux=True)(params)
-    if weight_decay is not None:
-        grads = optax.tree.add_scale(grads, weight_decay, params)
-    updates, adam = optax.scale_by_adam().update(grads, optax.ScaleByAdamState(*state[1:]))
-    params = optax.tree.add_scale(params, -learning_rate, updates)
-    return keep_whole((TrainState({**state.variables, **statistics, "params": params}, *adam), loss))
+    updates, moments = optimiser.update(grads, state.optimiser, params)
+    variables = {**state.variables, **statistics, "params": optax.apply_updates(params, updates)}
+    return keep_whole((TrainState(variables, state.step + 1, moments), loss))
 
 
 def shuffled_batches(

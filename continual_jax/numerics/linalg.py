@@ -18,4 +18,26 @@ def dot_products(a: Array, b: Array) -> jax.Array:
 
 def squared_distances(a: Array, b: Array) -> jax.Array:
     """`[A,d]`, `[B,d]` -> `[A,B]`. Centre the inputs first: the expansion cancels far from the origin."""
-    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * dot_products(a, b), 0)
+    # Fused with its neighbours, a product runs at half speed on a CPU.
+    products = jax.lax.optimization_barrier(dot_products(*jax.lax.optimization_barrier((a, b))))
+    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * products, 0)
+
+
+def whiten(x: Array, factor: Array) -> jax.Array:
+    """`L⁻¹ x` for each `[...,d]` row: with `H = L Lᵀ`, Mahalanobis distances become Euclidean ones."""
+    return jax.scipy.linalg.solve_triangular(factor, x.reshape(-1, len(factor)).T, lower=True).T.reshape(
+        x.shape
+    )
+
+
+def cholesky(lower: jax.Array) -> jax.Array:
+    """The Cholesky factor of a matrix, of which only the lower triangle is read."""
+    return jax.lax.linalg.cholesky(lower, symmetrize_input=False)
+
+
+@jax.jit
+def ridge_solve(lower: jax.Array, right: Array, ridge: float) -> jax.Array:
+    """Solves `(A + ridge × mean(diag A) × I) w = right`, given the lower triangle of A."""
+    unit = jnp.trace(lower) / len(lower)
+    matrix = lower + ridge * jnp.where(unit > 0, unit, 1) * jnp.eye(len(lower), dtype=lower.dtype)
+    return jax.scipy.linalg.cho_solve((cholesky(matrix), True), right)

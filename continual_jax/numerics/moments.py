@@ -1,59 +1,121 @@
-"""Running second moments, kept on the device."""
+"""Running statistics, as pure functions: column ranges, group means and scatter. Weight 0 marks padding."""
 
 import functools
-from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.batching import joined, padded_batches
 from continual_jax.numerics.linalg import dot_products
 
+# Narrower panels make slow products, and more of them make slow compilations.
 _LEAST_PANEL, _MAX_PANELS = 384, 6
-_BATCH = 1024
+# Labels are below this, so that an owner and a label fit one int32.
+LABELS = 1 << 16
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _add_outer_products(total: jax.Array, rows: jax.Array) -> jax.Array:
-    # Forming only the blocks on and below the diagonal saves nearly half of the work.
+class Ranges(NamedTuple):
+    """Each column's least and greatest value."""
+
+    low: Array
+    high: Array
+
+    @classmethod
+    def empty(cls, dimension: int) -> Self:
+        return cls(*(np.full(dimension, end, np.float32) for end in (np.inf, -np.inf)))
+
+    def including(self, x: Array, mask: Array) -> "Ranges":
+        low, high = (jnp.where(mask[:, None], x, end) for end in (jnp.inf, -jnp.inf))
+        return Ranges(jnp.minimum(self.low, low.min(0)), jnp.maximum(self.high, high.max(0)))
+
+    @property
+    def scale(self) -> jax.Array:
+        """One over each range, so that units have no effect. It is 0 where its square would overflow."""
+        return jnp.where(self.high - self.low > 1e-18, 1 / (self.high - self.low), 0)
+
+
+def add_to_means(
+    mass: Any, means: Any, x: Any, groups: Any, weights: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Adds each row of `x` to its group's total weight `[G]` and mean `[G,D]`.
+
+    Returns:
+      The new weights and means, and rows whose outer products are what `x` adds to the within-group scatter.
+      That is Chan's update, with the shift of the mean spread over the rows, so only differences are squared.
+    """
+    means = jnp.asarray(means)
+    total, offsets = mass + jax.ops.segment_sum(weights, groups, len(mass)), x - means[groups]
+    divisor = jnp.where(total > 0, total, 1)
+    shift = jax.ops.segment_sum((weights / divisor[groups])[:, None] * offsets, groups, len(mass))
+    rows = offsets - shift[groups] / (1 + jnp.sqrt(mass / divisor))[groups, None]
+    return total, means + shift, jnp.sqrt(weights)[:, None] * rows
+
+
+def add_outer_products(total: jax.Array, rows: jax.Array) -> jax.Array:
+    """`total + rows.T @ rows`, valid in the lower triangle only, which saves nearly half of the work."""
     width = max(_LEAST_PANEL, -(-len(total) // _MAX_PANELS))
     spans = [slice(start, start + width) for start in range(0, len(total), width)]
     panels = [jax.lax.optimization_barrier(rows[:, span].T) for span in spans]
     for i, j in zip(*np.tril_indices(len(spans)), strict=True):
-        total = total.at[spans[i], spans[j]].add(dot_products(panels[i], panels[j]))
+        block = total[spans[i], spans[j]] + dot_products(panels[i], panels[j])
+        total = jax.lax.dynamic_update_slice(total, block, (spans[i].start, spans[j].start))
     return total
 
 
-def add_outer_products(total: Array, blocks: Sequence[np.ndarray]) -> jax.Array:
-    """`total + rows.T @ rows` for the rows of all the blocks, valid in the lower triangle only."""
-    result, ends = jnp.array(total), np.cumsum([len(block) for block in blocks])
-    # Joining all the blocks first would double the memory that a large task takes.
-    for start in range(0, ends[-1], _BATCH):
-        pieces = [
-            block[max(start - end + len(block), 0) : max(start + _BATCH - end + len(block), 0)]
-            for block, end in zip(blocks, ends, strict=True)
-        ]
-        rows = joined([piece for piece in pieces if len(piece)])
-        result = _add_outer_products(result, next(padded_batches(rows, _BATCH, smallest=256))[0])
-    return result
+def first_match(values: jax.Array, among: jax.Array, mask: jax.Array, bound: int = LABELS) -> jax.Array:
+    """Where each of `values` first is in the masked `among`, or `len(among)`. All are below `bound`."""
+    positions = jnp.where(mask, jnp.arange(len(among), dtype=jnp.int32), len(among))
+    return jnp.full(bound, len(among), jnp.int32).at[among].min(positions)[values]
 
 
-@jax.jit
-def ridge_solve(lower: jax.Array, right: Array, ridge: float) -> jax.Array:
-    """Solves `(A + ridge × mean(diag A) × I) w = right`, given the lower triangle of A."""
-    unit = jnp.trace(lower) / len(lower)
-    matrix = lower + ridge * jnp.where(unit > 0, unit, 1) * jnp.eye(len(lower), dtype=lower.dtype)
-    return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+class Groups(NamedTuple):
+    """The weight and mean of each group: one class of one owner, which is a task or a component.
 
-
-def scatter_rows(x: np.ndarray, mean: np.ndarray, count: float) -> np.ndarray:
-    """Rows whose outer products are what `x` adds to the scatter of `count` samples about their `mean`.
-
-    This is Chan's update, with the shift between the two means spread over the rows. Only differences
-    are squared, so nothing cancels.
+    Groups fill the slots in order of arrival. A `size` past the number of slots means that some were lost.
     """
-    own_mean = x.mean(0, dtype=np.float64)
-    centre = own_mean - np.sqrt(count / (count + len(x))) * (own_mean - mean)
-    return x - centre.astype(x.dtype)
+
+    owners: jax.Array  # [G]
+    labels: jax.Array  # [G]
+    mass: jax.Array  # [G]
+    means: jax.Array  # [G,D]
+    size: jax.Array
+
+    @classmethod
+    def empty(cls, slots: int, dimension: int) -> Any:
+        integers = functools.partial(np.zeros, dtype=np.int32)
+        moments = np.zeros(slots, np.float32), np.zeros((slots, dimension), np.float32)
+        return cls._make([integers(slots), integers(slots), *moments, integers(())])
+
+    @property
+    def num_owners(self) -> jax.Array:
+        return self.owners.max() + (self.size > 0)
+
+    def locate(self, owners: jax.Array, labels: jax.Array, real: jax.Array) -> jax.Array:
+        """Each row's slot if its group has one, and otherwise G + the group's first row."""
+        codes = jnp.append(self.owners, owners) * LABELS + jnp.append(self.labels, labels)
+        codes = jnp.where(jnp.append(self.mass > 0, real), codes, -1)
+        ordered, positions = jax.lax.sort_key_val(codes, jnp.arange(len(codes), dtype=jnp.int32))
+        return positions[jnp.searchsorted(ordered, codes[len(self.mass) :])]
+
+    def add(
+        self, found: jax.Array, x: Array, owners: Array, labels: Array, weights: Array
+    ) -> tuple["Groups", jax.Array, jax.Array]:
+        """Adds samples where `locate` `found` them. Also returns their slots, and `add_to_means`'s rows."""
+        slots = len(self.mass)
+        founds = (found == slots + jnp.arange(len(x))) & (weights > 0)
+        numbers = self.size + founds.cumsum(dtype=jnp.int32) - 1
+        # An index of `slots` is out of bounds, so its row is dropped.
+        index, new = (
+            jnp.where(found < slots, found, numbers[found - slots]),
+            jnp.where(founds, numbers, slots),
+        )
+        mass, means, rows = add_to_means(self.mass, self.means, x, index, weights)
+        return (
+            Groups(
+                self.owners.at[new].set(owners), self.labels.at[new].set(labels), mass, means, numbers[-1] + 1
+            ),
+            index,
+            rows,
+        )

@@ -11,12 +11,12 @@ import matplotlib
 from etils import epath
 from matplotlib.figure import Figure
 
-from continual_jax.learner import Learner
-from continual_jax.model import Model
+from continual_jax.method import Method
 from continual_jax.report import figures
 from continual_jax.report.runs import Run, embed_test_samples, find_runs, group_runs
 from continual_jax.run.scalars import read_scalars
 from continual_jax.run.sweep import FIGURES, format_figure, mean_and_deviation
+from continual_jax.saving import load_model
 from continual_jax.store import Store, write_text
 
 # A large grid shows its best few settings in detail.
@@ -27,7 +27,7 @@ _Panel = tuple[str, str, Figure | None]
 
 
 def write_report(
-    folders: Iterable[epath.PathLike], output: epath.PathLike, learner_types: list[type[Learner]]
+    folders: Iterable[epath.PathLike], output: epath.PathLike, methods: list[type[Method]]
 ) -> None:
     """Writes the page, and the same figures as PNG files in the folder `OUTPUT_figures`."""
     output = epath.Path(output)
@@ -52,7 +52,7 @@ def write_report(
     with matplotlib.rc_context({"text.parse_math": False}):  # A class may be named "$x$".
         overview = render("", _overview(groups))
         sections = [
-            {"title": title, "run": run, "panels": render(f"run{i}-", _details(run, learner_types))}
+            {"title": title, "run": run, "panels": render(f"run{i}-", _details(run, methods))}
             for i, (title, run) in enumerate(detailed, 1)
         ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
@@ -90,10 +90,8 @@ def _overview(groups: figures.Groups) -> Iterator[_Panel]:
     for method, group in itertools.groupby(runs, lambda run: run.results["method"]):
         members = list(group)
         configs = [run.results["config"] for run in members]
-        varying = [
-            key for key in configs[0] if "seed" not in key and len({config[key] for config in configs}) > 1
-        ]
-        if len(varying) == 2:
+        varying = [key for key in configs[0] if "seed" not in key and len({c.get(key) for c in configs}) > 1]
+        if len(varying) == 2 and all(config.keys() == configs[0].keys() for config in configs):
             yield (
                 f"grid-{method}",
                 f"Accuracy of {method} over the grid.",
@@ -101,7 +99,7 @@ def _overview(groups: figures.Groups) -> Iterator[_Panel]:
             )
 
 
-def _details(run: Run, learner_types: list[type[Learner]]) -> Iterator[_Panel]:
+def _details(run: Run, methods: list[type[Method]]) -> Iterator[_Panel]:
     if run.results["accuracy"] is not None:
         yield "matrix", "The accuracy matrix.", figures.accuracy_matrix(run)
         if run.results["num_components"] > 1:
@@ -111,8 +109,8 @@ def _details(run: Run, learner_types: list[type[Learner]]) -> Iterator[_Panel]:
         caption = "The discrepancy against λ (dashed), and growth against the true boundaries (dotted)."
         yield "expansion", caption, figures.expansion(run, events)
     try:
-        model = Model.load(Store(run.folder), learner_types)
-        if (samples := model.learner.generate(10)) is not None:
+        model = load_model(Store(run.folder), methods)[0]
+        if (samples := model.predictor[1].generate(10)) is not None:
             shape = model.backbone.shape if model.backbone.gives_pixels else None
             yield "samples", "Samples from each component's VAE.", figures.generated(samples, shape)
         yield (

@@ -7,8 +7,8 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
-from continual_jax.learner import Event
 from continual_jax.report.runs import Run
+from continual_jax.run.scalars import Event
 
 Groups = dict[str, list[Run]]
 

@@ -12,6 +12,7 @@ from etils import epath
 from continual_jax.data import load_dataset
 from continual_jax.experiment import RESULTS
 from continual_jax.model import Model
+from continual_jax.run.evaluation import stream_features
 from continual_jax.run.streams import make_stream
 from continual_jax.store import Store
 
@@ -28,6 +29,10 @@ class Run:
     def boundaries(self) -> np.ndarray:
         """The number of samples seen at the end of each stage."""
         return np.cumsum(self.results["stage_sizes"])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"preset": self.results.get("preset")} | self.results["config"]
 
     @property
     def matrix(self) -> np.ndarray:
@@ -58,10 +63,12 @@ def group_runs(runs: list[Run]) -> dict[str, list[Run]]:
     groups = defaultdict(list)
     several_datasets = len({run.results["dataset"] for run in runs}) > 1
     for run in runs:
-        method, config = run.results["method"], run.results["config"]
-        peers = [other.results["config"] for other in runs if other.results["method"] == method]
+        method, config = run.results["method"], run.settings
+        peers = [other.settings for other in runs if other.results["method"] == method]
         varying = [
-            key for key in config if key not in _SEEDS and any(peer.get(key) != config[key] for peer in peers)
+            key
+            for key in config
+            if key not in _SEEDS and any(peer.get(key, config[key]) != config[key] for peer in peers)
         ]
         title = [method, *([run.results["dataset"]] if several_datasets else [])]
         groups[" ".join(title + [f"{key}={config[key]}" for key in varying])].append(run)
@@ -85,5 +92,5 @@ def embed_test_samples(run: Run, model: Model) -> tuple[np.ndarray, np.ndarray]:
     tests = [test[:: -(-len(test) * len(tests) // _EMBEDDED_SAMPLES)] for test in tests]
     if sum(map(len, tests)) < 5:
         raise ValueError("there are too few test samples")
-    features = np.concatenate([model.stream_features(test) for test in tests])
-    return model.learner.embed(features), np.concatenate([test.y for test in tests])
+    features = np.concatenate([stream_features(model.backbone, test) for test in tests])
+    return model.predictor[1].embed(features), np.concatenate([test.y for test in tests])

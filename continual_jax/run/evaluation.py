@@ -5,91 +5,87 @@ from typing import Any
 
 import numpy as np
 
+from continual_jax.backbones import Backbone
+from continual_jax.backbones.extraction import host_features
+from continual_jax.devices import by_shares
+from continual_jax.method import Info
 from continual_jax.model import Model
 from continual_jax.run import metrics
-from continual_jax.run.streams import Stream
+from continual_jax.run.streams import Samples, Stream
 from continual_jax.scores import Scores
 
 # How many of a task's training samples find the component that stands for the task.
 _PROBES = 128
+# The test samples that risks are tracked on.
 _TEST_SAMPLE = 2048
+
+
+def stream_features(backbone: Backbone, samples: Samples, cache_dir: str | None = None) -> np.ndarray:
+    """The features of part of a stream, on the host. Joined hosts each read and extract a share."""
+    return by_shares(lambda share: host_features(backbone, samples[share].batches(), cache_dir), len(samples))
 
 
 class Evaluation:
     """Each test sample goes through the backbone once, however often it is scored."""
 
-    def __init__(self, model: Model, stream: Stream) -> None:
-        self.model, self.stream = model, stream
-        self._features: dict[int, np.ndarray] = {}
+    def __init__(self, backbone: Backbone, stream: Stream, cache_dir: str | None) -> None:
+        self.stream, self._extract = stream, functools.partial(stream_features, backbone, cache_dir=cache_dir)
+        self.features = functools.cache(lambda task: self._extract(stream.tests[task]))
         self._latest: dict[int, Scores] = {}
 
-    def features(self, task: int) -> np.ndarray:
-        if task not in self._features:
-            self._features[task] = self.model.stream_features(self.stream.tests[task])
-        return self._features[task]
+    def risks(self, model: Model) -> Info:
+        """The method's own figures, on evenly spaced test samples from all tasks."""
+        tests = {task: test for task, test in enumerate(self.stream.tests) if len(test)}
+        step = -(-sum(map(len, tests.values())) // _TEST_SAMPLE)
+        x = [
+            np.zeros((0, model.backbone.dimension), np.float32),
+            *(self.features(task)[::step] for task in tests),
+        ]
+        y = [np.zeros(0, np.int32), *(model.class_numbers(test.y[::step]) for test in tests.values())]
+        return model.method.risks(model.state, np.concatenate(x), np.concatenate(y))
 
-    @functools.cached_property
-    def test_sample(self) -> tuple[np.ndarray, np.ndarray]:
-        """The features and class numbers of evenly spaced test samples, from all tasks."""
-        tasks = [task for task, test in enumerate(self.stream.tests) if len(test)]
-        if not tasks:
-            return np.zeros((0, self.model.backbone.dimension), np.float32), np.zeros(0, np.int32)
-        step = -(-sum(map(len, self.stream.tests)) // _TEST_SAMPLE)
-        x, y = (
-            np.concatenate([column(task)[::step] for task in tasks])
-            for column in (self.features, self._labels)
-        )
-        return x, y
-
-    def _labels(self, task: int) -> np.ndarray:
-        return self.model.class_numbers(self.stream.tests[task].y)
-
-    def row(self, stage: int) -> list[float | None]:
+    def row(self, model: Model, stage: int) -> list[float | None]:
         """The accuracy on each task that has arrived by `stage`, and `None` for the others."""
-        tasks = range(len(self.stream.tests))
-        last = stage == len(self.stream.stages) - 1
-        arrived = set(tasks) if last else {task for task, _ in self.stream.stages[: stage + 1]}
-        self._latest = {
-            t: self.model.learner.scores(self.features(t))
-            for t in sorted(arrived)
-            if len(self.stream.tests[t])
-        }
+        tests, last = self.stream.tests, stage == len(self.stream.stages) - 1
+        arrived = range(len(tests)) if last else sorted({task for task, _ in self.stream.stages[: stage + 1]})
+        self._latest = {t: model.predictor[1].scores(self.features(t)) for t in arrived if len(tests[t])}
         return [
-            metrics.accuracy(self._latest[t], self._labels(t)) if t in self._latest else None for t in tasks
+            metrics.accuracy(self._latest[t], model.class_numbers(test.y)) if t in self._latest else None
+            for t, test in enumerate(tests)
         ]
 
-    def summary(self, matrix: list[list[float | None]]) -> dict[str, Any]:
+    def summary(self, model: Model, matrix: list[list[float | None]]) -> dict[str, Any]:
         """The final figures, which are `None` if there are no test samples."""
         if not self._latest:
-            self.row(len(self.stream.stages) - 1)
-        names = ["accuracy", "grouped_accuracy", "within_task_accuracy"]
-        sizes = [len(test) for test in self.stream.tests]
+            self.row(model, len(self.stream.stages) - 1)
+        names, tests = ["accuracy", "grouped_accuracy", "within_task_accuracy"], self.stream.tests
         summary: dict[str, Any] = dict.fromkeys([*names, "forgetting"])
         if self._latest:
-            per_task = [self._accuracies(task, scores) for task, scores in self._latest.items()]
-            means = np.average(per_task, axis=0, weights=[sizes[task] for task in self._latest])
+            per_task = [self._accuracies(model, task, scores) for task, scores in self._latest.items()]
+            means = np.average(per_task, axis=0, weights=[len(tests[task]) for task in self._latest])
             summary |= dict(zip(names, means.tolist(), strict=True))
             summary["forgetting"] = metrics.forgetting(np.array(matrix, float))
-        components = self.model.learner.num_components
-        routing = {
-            t: np.bincount(s.route.argmax(1), minlength=components).tolist() for t, s in self._latest.items()
-        }
+        components, routes = model.num_components, {t: s.route.argmax(1) for t, s in self._latest.items()}
         return summary | {
             "accuracy_matrix": matrix,
             "num_components": components,
-            "routing": [routing.get(task, [0] * components) for task in range(len(sizes))],
-            "test_sizes": sizes,
-            "untrained_test_samples": sum(int((self._labels(task) < 0).sum()) for task in self._latest),
+            "routing": [
+                np.bincount(routes.get(t, np.zeros(0, int)), minlength=components).tolist()
+                for t in range(len(tests))
+            ],
+            "test_sizes": [len(test) for test in tests],
+            "untrained_test_samples": sum(int((model.class_numbers(test.y) < 0).sum()) for test in tests),
         }
 
-    def _accuracies(self, task: int, scores: Scores) -> tuple[float, float, float]:
-        labels, classes = self._labels(task), self.model.class_numbers(self.stream.classes[task])
-        classes = classes[classes >= 0]
+    def _accuracies(self, model: Model, task: int, scores: Scores) -> tuple[float, float, float]:
+        labels, classes = (
+            model.class_numbers(y) for y in (self.stream.tests[task].y, self.stream.classes[task])
+        )
+        classes, component = classes[classes >= 0], 0
         probes = next((samples[:_PROBES] for t, samples in self.stream.stages if t == task), None)
-        component = 0
         if probes is not None:
-            probe_scores = self.model.learner.scores(self.model.stream_features(probes))
-            component = metrics.best_component(probe_scores, self.model.class_numbers(probes.y), classes)
+            probe_scores = model.predictor[1].scores(self._extract(probes))
+            component = metrics.best_component(probe_scores, model.class_numbers(probes.y), classes)
         return (
             metrics.accuracy(scores, labels),
             metrics.grouped_accuracy(scores, labels),

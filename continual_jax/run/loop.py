@@ -6,16 +6,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from continual_jax.devices import failing_together, highest
+from continual_jax.backbones.vision import RECIPES
+from continual_jax.devices import failing_together, highest, num_hosts
 from continual_jax.model import Model
-from continual_jax.run.evaluation import Evaluation
+from continual_jax.numerics import Array
+from continual_jax.run.evaluation import Evaluation, stream_features
 from continual_jax.run.scalars import ScalarLog
 from continual_jax.run.signals import Interrupted, deferred_signals, stop_together
 from continual_jax.run.streams import Stream
+from continual_jax.saving import save_model
 from continual_jax.store import Store
 
-_CHUNK = 2048
-_RISK_POINTS = 50
+# A task-free method gets this many samples between chances to save. Risks are tracked at 50 points.
+_CHUNK, _RISK_POINTS = 2048, 50
+# Seconds between checkpoints, and times the last one's cost: together they keep saving under 5% of a run.
+_LEAST_INTERVAL, _WORK_PER_SAVE = 30, 40
 
 
 @dataclasses.dataclass
@@ -32,7 +37,7 @@ class Position:
     matrix: list[list[float | None]] = dataclasses.field(default_factory=list)
 
 
-class Trainer:
+class Loop:
     """Trains from `position` on. `interval` is the least time between checkpoints, if the user has set it."""
 
     def __init__(
@@ -41,15 +46,17 @@ class Trainer:
         stream: Stream,
         store: Store,
         position: Position,
-        started: float,
         interval: float | None,
+        cache_dir: str | None,
     ) -> None:
         self.model, self.stream, self.store, self.position = model, stream, store, position
-        self.started, self.interval = started, interval
-        self.evaluation = Evaluation(model, stream)
+        self.started, self.interval = time.monotonic() - position.seconds, interval
+        # Only a pretrained network's features are worth a trip through the cache.
+        self.cache_dir = cache_dir if model.backbone.config.name in RECIPES else None
+        self.evaluation = Evaluation(model.backbone, stream, self.cache_dir)
         self.saving_seconds = 0.0
         self._ends = np.cumsum([0] + [len(samples) for _, samples in stream.stages]).tolist()
-        self._next_save = time.monotonic() + (30 if interval is None else interval)
+        self._next_save = time.monotonic() + (_LEAST_INTERVAL if interval is None else interval)
 
     @property
     def seconds(self) -> float:
@@ -81,34 +88,40 @@ class Trainer:
             self._save()
 
     def _learn(self) -> None:
-        learner, position = self.model.learner, self.position
-        chunk = -(-self._ends[-1] // _RISK_POINTS) if learner.tracks_risks else _CHUNK
-        step = self.stream.stages[position.stage].samples[position.offset :][
-            : chunk if learner.task_free else None
-        ]
-        events = self.model.learn(self.model.stream_features(step), step.y)
-        learner.end_task()
-        position.offset += len(step)
-        self.log.write([{"samples": self._done} | event for event in events])
-        if learner.tracks_risks and (risks := learner.risks(*self.evaluation.test_sample)):
-            self.log.write([{"samples": self._done} | risks])
+        position, tracking = self.position, getattr(self.model.config, "track_risks", False)
+        chunk = -(-self._ends[-1] // _RISK_POINTS) if tracking else _CHUNK
+        step = self.stream.stages[position.stage].samples[position.offset :]
+        step = step[:chunk] if self.model.method.task_free else step
+        model = self.model.with_labels(step.y)
+        if self.cache_dir or num_hosts() > 1:
+            features: Array = stream_features(model.backbone, step, self.cache_dir)
+        else:
+            features = model.features(step.batches(), len(step))
+        model, info = model.learn(features, model.class_numbers(step.y))
+        model = model.end_task()
+        risks = self.evaluation.risks(model) if tracking else {}
+        self.model, position.offset = model, position.offset + len(step)
+        for figures in (info, risks):
+            self.log.write(self._done, figures)
 
     def _end_stage(self) -> None:
         position, count = self.position, len(self.stream.stages)
         rows = np.linspace(count - 1, 0, min(count, self.model.config.stream.evaluations)).round()
         unmeasured: list[float | None] = [None] * len(self.stream.tests)
-        row = self.evaluation.row(position.stage) if position.stage in rows else unmeasured
+        row = self.evaluation.row(self.model, position.stage) if position.stage in rows else unmeasured
         position.matrix.append(row)
         position.stage, position.offset = position.stage + 1, 0
         if measured := [value for value in row if value is not None]:
-            self.log.write([{"samples": self._done, "mean_task_accuracy": float(np.mean(measured))}])
+            self.log.write(self._done, {"mean_task_accuracy": np.mean(measured)})
 
     def _save(self) -> None:
         before = time.monotonic()
         with failing_together():
             self.position.seconds, self.position.events = self.seconds, self.log.flush()
         with failing_together():
-            self.model.save(self.store, {"run": dataclasses.asdict(self.position)})
+            save_model(self.model, self.store, {"run": dataclasses.asdict(self.position)})
         cost = time.monotonic() - before
         self.saving_seconds += cost
-        self._next_save = time.monotonic() + (max(30, 40 * cost) if self.interval is None else self.interval)
+        self._next_save = time.monotonic() + (
+            max(_LEAST_INTERVAL, _WORK_PER_SAVE * cost) if self.interval is None else self.interval
+        )

@@ -3,14 +3,17 @@
 import json
 from typing import Any, Self
 
+import numpy as np
 from etils import epath
 from tensorboardX import SummaryWriter
 
 from continual_jax.devices import is_writer
-from continual_jax.learner import Event
+from continual_jax.method import Info
 from continual_jax.store import write_text
 
 SCALARS = "scalars.jsonl"
+#: Named scalars, and the number of samples seen.
+Event = dict[str, float]
 
 
 class ScalarLog:
@@ -29,7 +32,14 @@ class ScalarLog:
         self._lines = self._lines[:count]
         self._board = SummaryWriter(str(folder / "tensorboard"))
 
-    def write(self, events: list[Event]) -> None:
+    def write(self, samples: int, info: Info) -> None:
+        """Logs each row of `info`, less its gaps, at `samples` unless it has such a column itself."""
+        columns = (np.ravel(values).tolist() for values in info.values())
+        rows = (
+            {k: v for k, v in zip(info, row, strict=True) if np.isfinite(v)}
+            for row in zip(*columns, strict=True)
+        )
+        events = [{"samples": samples} | row for row in rows if row.keys() - {"samples"}]
         self.count += len(events)
         if self._board:
             self._lines += [json.dumps(event) + "\n" for event in events]

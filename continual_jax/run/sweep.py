@@ -1,7 +1,6 @@
 """Runs over a grid of settings and seeds."""
 
-import ast
-import contextlib
+import dataclasses
 import itertools
 import urllib.parse
 from collections import defaultdict
@@ -11,30 +10,27 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from continual_jax.settings import Config
+from continual_jax.settings import Config, parse
 
 FIGURES = ("accuracy", "grouped_accuracy", "within_task_accuracy", "forgetting", "num_components", "seconds")
 
 
-def parse_grid(axes: Iterable[str]) -> dict[str, list[Any]]:
-    """Reads axes such as `"bandwidth=0.1,0.5"`."""
+def parse_grid(axes: Iterable[str], known: dict[str, dataclasses.Field]) -> dict[str, list[Any]]:
+    """Reads axes such as `"bandwidth=0.1,0.5"`, given the method's settings."""
     grid = {}
     for axis in axes:
         name, equals, values = axis.partition("=")
-        if not equals:
-            raise ValueError(f"a grid axis looks like NAME=VALUE,VALUE, got {axis!r}")
-        grid[name.strip().removeprefix("config.")] = [_value(text.strip()) for text in values.split(",")]
+        name = name.strip().removeprefix("config.")
+        if not equals or name not in known:
+            raise ValueError(
+                f"a grid axis looks like SETTING=VALUE,VALUE, and --settings lists them: got {axis!r}"
+            )
+        grid[name] = [parse(name, known[name], text.strip()) for text in values.split(",")]
     return grid
 
 
-def _value(text: str) -> Any:
-    with contextlib.suppress(ValueError, SyntaxError):
-        return ast.literal_eval(text.capitalize() if text in ("true", "false", "none") else text)
-    return text
-
-
 def sweep(
-    base: Config,
+    configure: Callable[[dict[str, Any]], Config],
     grid: dict[str, list[Any]],
     folder: epath.PathLike,
     run: Callable[[Config, epath.Path], dict[str, Any]],
@@ -45,9 +41,7 @@ def sweep(
       For each point, apart from its seed, each figure's mean and sample standard deviation.
     """
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    configs = [
-        type(base).create(overrides=base.flat() | point) for point in points
-    ]  # Checks all before any runs.
+    configs = [configure(point) for point in points]  # Checks all before any runs.
     groups = defaultdict(list)
     for point, config in zip(points, configs, strict=True):
         name = "_".join(f"{key}={urllib.parse.quote(str(value), safe='')}" for key, value in point.items())

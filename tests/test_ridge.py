@@ -1,21 +1,41 @@
+import jax
 import numpy as np
 import pytest
-from helpers import accuracy, blobs, contains_a_sample, new_model, predict, scores, teach, trained
+from helpers import accuracy, blobs, contains_a_sample, features, new_model, predict, scores, teach, trained
 from scipy.spatial.distance import cdist
 
 from continual_jax.data import Dataset
-from gkde_jax import AnchorPool, PoolConfig, kde_log_density
-from gkde_jax.anchors import Anchors, merge_anchors
+from continual_jax.numerics.batching import pad_rows
+from continual_jax.numerics.moments import Groups
+from continual_jax.saving import model_parts
+from gkde_jax import GKDE, GKDEConfig, PoolConfig, kde_log_density
+from gkde_jax.ridge import summary as summaries
+from gkde_jax.ridge.ward import merge_neighbours
 
 TASKS = [[0, 1], [2, 3], [4, 5]]
 
 
-def filled_pool(x, y, pieces=1, **settings):
-    pool = AnchorPool(PoolConfig(**settings), x.shape[1])
+def summarise(x, y, pieces=1, weights=None, **settings):
+    """The method, and its state after the samples."""
+    method = GKDE(GKDEConfig(pool=PoolConfig(**settings)))
+    state = method.init(x.shape[1], 6)
     for rows in np.array_split(np.arange(len(x)), pieces):
-        pool.add(x[rows], np.zeros(len(rows), int), y[rows])
-        pool.merge()
-    return pool
+        batch = (pad_rows(a[rows], 1024) for a in (x, y, np.ones(len(y)) if weights is None else weights))
+        state = method.update(state, *batch)[0]
+    return method, jax.device_get(method.end_task(state))
+
+
+def anchors_of(summary):
+    """The points, weights and labels of the anchors in use."""
+    points, mass, _, groups = (np.asarray(column)[summary.anchors.mass > 0] for column in summary.anchors)
+    return points, mass, np.asarray(summary.groups.labels)[groups]
+
+
+def merged(x, limit, groups=0):
+    ones = pad_rows(np.ones(len(x), np.float32), 64)
+    return jax.device_get(
+        jax.jit(merge_neighbours)(pad_rows(x, 64), ones, ones, np.zeros(64, int) + groups, limit)
+    )
 
 
 def within_scatter(x, y):
@@ -26,37 +46,56 @@ def within_scatter(x, y):
 @pytest.mark.parametrize(("size", "limit"), [(2, 9), (3, 9), (41, 100), (41, 5), (64, 1)])
 def test_merged_anchors_are_means_of_at_least_two_samples(size, limit):
     x = np.random.default_rng(size).standard_normal((size, 4), np.float32)
-    merged, homes = merge_anchors(Anchors(x, np.ones(size, np.float32)), limit, np.ones(4, np.float32))
-    assert len(merged.counts) <= limit
-    assert merged.counts.min() >= 2
-    np.testing.assert_array_equal(merged.counts, np.bincount(homes))
-    np.testing.assert_allclose(
-        merged.points, [x[homes == i].mean(0) for i in range(homes.max() + 1)], atol=1e-6
+    mass, peak, homes, _ = merged(x, limit)
+    assert 0 < (mass > 0).sum() <= limit
+    assert (mass[mass > 0] >= 2).all()
+    assert (peak[mass > 0] == 1).all()
+    np.testing.assert_array_equal(mass, np.bincount(homes[:size], minlength=64))
+
+
+def test_merging_finds_separate_modes_and_keeps_groups_apart():
+    data = blobs(classes=4, size=16, spread=20)
+    assert len(set(zip(merged(data.x_train, 4)[2], data.y_train, strict=True))) == 4
+    groups = np.arange(64) % 3
+    assert len(set(zip(merged(data.x_train, 1, groups).homes, groups, strict=True))) == 3
+
+
+def test_merging_takes_many_pairs_and_groups_in_a_round():
+    data = blobs(classes=20, size=50)
+    state = GKDE(GKDEConfig()).init(12, 20)
+    state = jax.jit(summaries.add, static_argnums=1)(
+        state, Groups.locate, data.x_train, 0 * data.y_train, data.y_train, np.ones(1000, np.float32)
     )
-
-
-def test_merging_finds_separate_modes():
-    data = blobs(classes=4, size=15, spread=20)
-    _, homes = merge_anchors(Anchors(data.x_train, np.ones(60, np.float32)), 4, np.ones(12, np.float32))
-    assert len(set(zip(homes, data.y_train, strict=True))) == 4
+    state, rounds = jax.jit(summaries.merge, static_argnums=1)(state, PoolConfig(), 1)
+    assert 400 < (state.anchors.mass > 0).sum() <= 500
+    assert rounds < 40
 
 
 @pytest.mark.parametrize("pieces", [1, 7])
-def test_running_statistics_match_float64(pieces):
+def test_weighted_running_statistics_match_float64(pieces):
     data = blobs()
-    x, y = data.x_train + np.float32(100), data.y_train
-    pool = filled_pool(x, y, pieces, anchors_per_class=10)
-    np.testing.assert_allclose(np.tril(pool.scatter), np.tril(within_scatter(x, y)), rtol=1e-3, atol=0.01)
-    for (_, label), anchors in pool.groups.items():
-        np.testing.assert_allclose(anchors.mean, x[y == label].mean(0, dtype=np.float64), rtol=1e-6)
+    x, y, weights = (
+        data.x_train + np.float32(100),
+        data.y_train,
+        np.random.default_rng(0).integers(4, size=480),
+    )
+    state = summarise(x, y, pieces, weights, anchors_per_class=10)[1]
+    x, y = x.repeat(weights, 0), y.repeat(weights)
+    np.testing.assert_allclose(np.tril(state.scatter), np.tril(within_scatter(x, y)), rtol=1e-3, atol=0.02)
+    points, mass, labels = anchors_of(state)
+    for label, mean in zip(state.groups.labels[:6], state.groups.means, strict=False):
+        expected = x[y == label].mean(0, dtype=np.float64)
+        assert (mass[labels == label].sum(), (labels == label).sum()) == ((y == label).sum(), 10)
+        np.testing.assert_allclose(
+            [mean, np.average(points, 0, mass * (labels == label))], [expected] * 2, rtol=1e-6
+        )
 
 
 def test_scores_match_a_float64_kernel_regression():
     data = blobs(spread=0.7)
     x, y = np.float64(data.x_train), data.y_train
-    pool = filled_pool(data.x_train, y, shrinkage=0.3, sharpness=1.5, balance=0.0)
-    points, counts = (np.concatenate(column) for column in zip(*pool.groups.values(), strict=True))
-    labels = np.concatenate([[label] * len(a.counts) for (_, label), a in pool.groups.items()])
+    method, state = summarise(data.x_train, y, shrinkage=0.3, sharpness=1.5, balance=0.0)
+    points, counts, labels = anchors_of(state)
 
     ranges = np.ptp(x, axis=0)
     covariance = within_scatter(x, y)
@@ -70,7 +109,7 @@ def test_scores_match_a_float64_kernel_regression():
     weights = np.linalg.solve(kernel(points) + np.diag(0.3 / counts + 3e-3), np.eye(6)[labels])
     expected = kernel(data.x_test) @ weights
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    got = pool.scores(data.x_test)
+    got = method.predictor(state).scores(data.x_test)
     temperature = got.logits.max() / expected.max()
     np.testing.assert_allclose(got.logits / temperature, expected, atol=1e-3)
 
@@ -85,19 +124,19 @@ def test_memory_is_bounded_and_a_returning_class_is_merged():
     for half in (slice(0, 900), slice(900, None)):
         for classes in TASKS:
             rows = np.isin(data.y_train[half], classes)
-            teach(model, data.x_train[half][rows], data.y_train[half][rows])
-    groups = model.learner.pool.groups.values()
-    assert model.learner.num_components == 3
-    assert [anchors.counts.sum() for anchors in groups] == [300] * 6
-    assert 100 < sum(len(anchors.counts) for anchors in groups) <= 150
+            model = teach(model, data.x_train[half][rows], data.y_train[half][rows])
+    _, mass, labels = anchors_of(model.state)
+    assert model.num_components == 3
+    assert np.bincount(labels, mass).tolist() == [300] * 6
+    assert 100 < len(mass) <= 150
     assert accuracy(model, data) > 0.97
 
 
 def test_the_state_holds_no_sample():
     data = blobs()
     model = trained("gkde", data, TASKS)
-    assert not model.learner.holds_raw_samples
-    assert not contains_a_sample(model.parts(), model.backbone(data.x_train))
+    assert not model.holds_raw_samples
+    assert not contains_a_sample(model_parts(model), features(model.backbone, data.x_train))
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])
@@ -110,7 +149,7 @@ def test_names_units_and_origins_do_not_change_the_result(variant):
     model = trained(variant, changed, [names[task] for task in TASKS])
     assert 0.5 < accuracy(plain, data) < 0.99
     np.testing.assert_array_equal(predict(model, x_test), names[predict(plain, data.x_test)])
-    assert model.learner.num_components == plain.learner.num_components
+    assert model.num_components == plain.num_components
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])

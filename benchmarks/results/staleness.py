@@ -1,0 +1,43 @@
+"""Hashes the code behind a figure, so that the page can mark the figures of code that has changed."""
+
+import ast
+import functools
+import hashlib
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+_BACKBONES = "continual_jax/backbones/*", "continual_jax/numerics/*", "continual_jax/nn/*"
+_SHARED = (
+    *_BACKBONES,
+    *(
+        f"continual_jax/{name}"
+        for name in ("method", "model", "predictor", "scores", "settings", "data/dataset")
+    ),
+    *(f"continual_jax/run/{name}" for name in ("evaluation", "loop", "metrics", "streams")),
+)
+_RIDGE = "gkde_jax/config", "gkde_jax/ridge/*"
+_EXPANSION = tuple(f"oddl_jax/{name}" for name in ("config", "expansion", "memory", "selection"))
+_SOURCES = {
+    "backbones": _BACKBONES,
+    "gkde": (*_SHARED, *_RIDGE, "gkde_jax/method"),
+    "oddl": (*_SHARED, *_RIDGE, *_EXPANSION, "oddl_jax/learner", "oddl_jax/prototypes"),
+    "paper gkde": (*_SHARED, "gkde_jax/*"),
+    "paper oddl": (*_SHARED, *_EXPANSION, *(f"oddl_jax/{n}" for n in ("paper", "ne*", "theory", "tracking"))),
+    "avalanche": ("benchmarks/speed/avalanche_lib",),
+}
+
+
+@functools.cache
+def code_hash(method: str, root: Path = _ROOT) -> str:
+    """A hash of the modules that decide a method's figures. Comments and layout have no effect."""
+    patterns = _SOURCES.get(method, (*_SHARED, "continual_jax/baselines/*"))
+    paths = sorted(path for pattern in patterns for path in root.glob(f"{pattern}.py"))
+    return hashlib.sha256("".join(map(_code, paths)).encode()).hexdigest()[:12]
+
+
+def _code(path: Path) -> str:
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(tree)

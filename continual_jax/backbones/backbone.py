@@ -1,0 +1,133 @@
+"""A fitted backbone: how it is made, applied and saved."""
+
+import dataclasses
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import struct
+
+from continual_jax.backbones import patches, pixels
+from continual_jax.backbones.catalogue import Function, build_network, choose_backbone, weights_source
+from continual_jax.backbones.weights import load_weights, weights_hash
+from continual_jax.devices import replicate
+from continual_jax.numerics import Array, PyTree
+from continual_jax.settings import BackboneConfig, Config
+
+#: How many of the stream's first samples a backbone is fitted on.
+FITTING_SAMPLES = 500
+
+
+class Backbone(struct.PyTreeNode):
+    """A pytree whose `apply` gives features.
+
+    Attributes:
+      config: its settings, with `auto` resolved.
+      shape: the shape of one input.
+      dimension: the length of a feature vector.
+      network: what `catalogue.build_network` gave.
+      variables: the network's arrays, on the device.
+      record: what is saved. Of pretrained weights that is a hash, and of a custom backbone also one output.
+    """
+
+    config: BackboneConfig = struct.field(pytree_node=False)
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
+    dimension: int = struct.field(pytree_node=False)
+    network: Any = struct.field(pytree_node=False)
+    variables: PyTree
+    record: PyTree
+
+    @classmethod
+    def fit(cls, recipe: Config, x: np.ndarray, custom: Any = None, weights: Any = None) -> "Backbone":
+        """Fits on the first rows of `x`. `custom` is a function, a module or a `(module, variables)` pair."""
+        x, shape = x[:FITTING_SAMPLES], x.shape[1:]
+        config = dataclasses.replace(recipe.backbone, name=choose_backbone(shape, recipe))
+        custom, given = custom if isinstance(custom, tuple) else (custom, None)
+        network, record = build_network(config, shape, custom), {"white": pixels.fit_white(x)}
+        x = np.asarray(pixels.scaled(x, record["white"]))
+        if config.name == "patches":
+            record["patches"] = patches.fit(x, config, recipe.seed)
+        elif network is None and config.center:
+            shares = None if weights is None else np.float64(weights[: len(x)])
+            record["origin"] = np.average(x.reshape(len(x), -1).astype(np.float64), 0, shares)
+        elif given is not None:
+            record["network"] = jax.device_get({kind: {"module": tree} for kind, tree in given.items()})
+        elif isinstance(network, nn.Module) and not weights_source(config):
+            record["network"] = jax.device_get(
+                jax.jit(network.init)(jax.random.key(recipe.seed), _probe(shape))
+            )
+        return cls.restore(config, shape, record, custom)
+
+    @classmethod
+    def restore(
+        cls, config: BackboneConfig, shape: tuple[int, ...], record: PyTree, custom: Any
+    ) -> "Backbone":
+        """Refuses weights, or a custom backbone, other than those that `record` describes."""
+        network = build_network(config, shape, custom[0] if isinstance(custom, tuple) else custom)
+        variables, probe, dimension = (
+            record.get("patches", record.get("network", {})),
+            _probe(shape),
+            math.prod(shape),
+        )
+        if source := weights_source(config):
+            variables = load_weights(source, jax.eval_shape(network.init, jax.random.key(0), probe))
+            found = weights_hash(variables)
+            record = {"weights": found} | record
+            if not np.array_equal(found, record["weights"]):
+                raise ValueError(f"the weights in {source} are not the ones that the model was trained with")
+        if config.name == "custom":
+            got = np.asarray(network.apply(variables, probe))
+            record = {"probe": got} | record
+            # 2% allows for an accelerator's rounding.
+            expected = record["probe"]
+            if got.shape != expected.shape or np.abs(got - expected).max() > 0.02 * np.abs(expected).max():
+                raise ValueError("this backbone is not the one that the model was trained with")
+        self = cls(config, shape, dimension, network, replicate(variables, local=True), record)
+        if self.passes_through:
+            return self
+        output = got if isinstance(network, Function) else jax.eval_shape(network.apply, variables, probe)
+        return self.replace(dimension=output.shape[1])
+
+    @property
+    def learns_from_data(self) -> bool:
+        return "patches" in self.record or "origin" in self.record
+
+    @property
+    def fine_tuned(self) -> bool:
+        """Whether the method trains the network itself."""
+        return self.config.fine_tune and isinstance(self.network, nn.Module)
+
+    @property
+    def passes_through(self) -> bool:
+        """Whether the features are the flattened inputs."""
+        return self.network is None or self.fine_tuned
+
+    @property
+    def gives_pixels(self) -> bool:
+        """Whether the features are an image's pixels, from 0 to 1."""
+        return len(self.shape) == 3 and self.passes_through and "origin" not in self.record
+
+    def prepare(self, x: Array) -> Array:
+        """The network's inputs, or the features if it `passes_through`. NumPy stays on the host."""
+        if x.shape[1:] != self.shape:
+            raise ValueError(f"the model takes samples of shape {self.shape}, got {x.shape[1:]}")
+        x = pixels.scaled(x, self.record["white"])
+        if self.passes_through:
+            # Subtracting before the cast keeps the digits of float64 data that lies far from the origin.
+            x = (
+                x.reshape(len(x), -1) - self.record["origin"]
+                if "origin" in self.record
+                else x.reshape(len(x), -1)
+            )
+        with np.errstate(over="ignore"):
+            return x.astype(np.float32, copy=False)
+
+    def apply(self, x: Array) -> Array:
+        """`[N,D]` float32 features. It is traceable, unless a custom function is not."""
+        return self.prepare(x) if self.passes_through else self.network.apply(self.variables, self.prepare(x))
+
+
+def _probe(shape: tuple[int, ...]) -> np.ndarray:
+    return np.linspace(0, 1, math.prod(shape), dtype=np.float32).reshape(1, *shape)

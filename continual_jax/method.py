@@ -1,0 +1,124 @@
+"""What a continual-learning method is: three pure functions over a pytree of state."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from continual_jax.backbones import Backbone
+from continual_jax.numerics import Array, PyTree
+from continual_jax.numerics.batching import padded_like
+from continual_jax.numerics.trees import from_dictionaries
+from continual_jax.predictor import Predictor
+from continual_jax.settings import Config
+
+State = TypeVar("State")
+#: What an update has to log: named scalars, or columns of one length with NaN in the gaps.
+Info = dict[str, Any]
+#: A state as named pytrees. Each is saved as one checkpoint.
+Parts = dict[str, PyTree]
+
+
+@dataclasses.dataclass(frozen=True)
+class Method(abc.ABC, Generic[State]):
+    """A method sees features, and classes numbered from 0. It never sees a task id, and holds no state.
+
+    Write `init`, `update` and `predictor`. None may change its arguments. The rest has working defaults.
+    """
+
+    config: Any
+    #: Needed only by a method that fine-tunes it.
+    backbone: Backbone | None = None
+
+    name: ClassVar[str]
+    config_type: ClassVar[type[Config]] = Config
+    #: The method as published, if this is its default.
+    paper: ClassVar[type["Method"] | None] = None
+    #: True if the result does not depend on how the stream is cut into updates. Otherwise each is a task.
+    task_free: ClassVar[bool] = False
+    #: True if `update` also takes `weights`. Batches then come in few shapes, padded with rows of weight 0.
+    weighted: ClassVar[bool] = False
+    #: If set, the predictor is saved with the state, so that loading solves nothing. Its fields are arrays.
+    saved_predictor: ClassVar[type[Predictor] | None] = None
+
+    @abc.abstractmethod
+    def init(self, dimension: int, num_classes: int) -> State:
+        """The state before any sample, with room for `num_classes` classes."""
+
+    @abc.abstractmethod
+    def update(self, state: State, x: Array, y: Array) -> tuple[State, Info]:
+        """The state after the features `[N,D]` of the classes `[N]`."""
+
+    @abc.abstractmethod
+    def predictor(self, state: State) -> Predictor:
+        """Fits whatever prediction needs. Learning goes on from `state`, as if this had not been called."""
+
+    def grow(self, state: State, dimension: int, num_classes: int) -> State:
+        """Makes room for more classes: every array is padded with zeros to the shape that `init` gives it."""
+        return padded_like(state, jax.eval_shape(functools.partial(self.init, dimension, num_classes)))
+
+    def learn(self, state: State, *batch: Array) -> tuple[State, Info]:
+        """`update` as the host calls it. Override it for what cannot be traced, such as a warning."""
+        return self.update(state, *batch)
+
+    def can_wait(self, waiting: int, y: np.ndarray) -> bool:
+        """Whether an estimator may hold back `waiting` samples, the latest of classes `y`, for one update."""
+        return False
+
+    def end_task(self, state: State) -> State:
+        """The state at a task boundary. A task-free method leaves it as it is."""
+        return state
+
+    def risks(self, state: State, x: np.ndarray, y: np.ndarray) -> Info:
+        """Figures on test samples, which a run logs as it goes if the config has `track_risks`."""
+        return {}
+
+    def holds_raw_samples(self, state: State) -> bool:
+        """Whether a training sample, or its features, can be read from the state. Unless told, it can."""
+        return True
+
+    def without_samples(self, state: State) -> State:
+        """A state that predicts the same, with its raw samples folded in or dropped."""
+        return state
+
+    def parts(self, state: State) -> Parts:
+        """Divides the state for saving. A part that has not changed is not written again."""
+        return {"state": {"state": state}}
+
+    def restore(self, parts: Parts, dimension: int) -> State:
+        """The inverse of `parts`, each of which comes back as nested dictionaries."""
+        template = jax.eval_shape(functools.partial(self.init, dimension, 1))
+        return from_dictionaries(template, parts["state"]["state"])
+
+    def from_format_1(self, parts: Parts) -> Parts:
+        """Today's parts, for those of a model in format 1."""
+        return parts
+
+    @property
+    def trunk(self) -> nn.Module | None:
+        """The backbone's network, if the method must train it."""
+        return self.backbone.network if self.backbone and self.backbone.fine_tuned else None
+
+    @property
+    def trunk_variables(self) -> PyTree:
+        return self.backbone.variables if self.backbone and self.backbone.fine_tuned else None
+
+    @classmethod
+    def for_config(cls, config: Config) -> type["Method"]:
+        """This method or its published form, whichever `config` is for."""
+        return cls.paper if cls.paper and isinstance(config, cls.paper.config_type) else cls
+
+
+def numbered_parts(name: str, trees: Iterable[PyTree]) -> Parts:
+    """A part for each frozen tree, so that it is written once."""
+    return {f"{name}-{i}": tree for i, tree in enumerate(trees)}
+
+
+def numbered(name: str, parts: Parts) -> list[PyTree]:
+    """The inverse of `numbered_parts`."""
+    return [parts[f"{name}-{i}"] for i in range(sum(key.startswith(f"{name}-") for key in parts))]

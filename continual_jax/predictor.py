@@ -1,0 +1,59 @@
+"""Predictors: pytrees of fitted arrays, which turn samples into class probabilities."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from continual_jax.backbones import Backbone
+from continual_jax.data.checks import channels_last
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import map_rows
+from continual_jax.scores import Scores
+
+
+class Predictor(struct.PyTreeNode):
+    """A fitted classifier of features. A subclass declares its arrays as fields, and writes `logits`."""
+
+    def logits(self, x: Array) -> jax.Array:
+        """`[B,D]` -> `[B,C]` log-probabilities by class number, up to a constant a row. It must be traceable.
+
+        A class that has not been learned has `-inf`.
+        """
+        raise NotImplementedError
+
+    def scores(self, x: np.ndarray) -> Scores:
+        """The logits on the host, with what each component said. By default there is one component."""
+        logits = map_rows(lambda batch: _logits(self, batch), x)
+        return Scores.from_logits(logits, np.flatnonzero(np.isfinite(logits).any(0))[None])
+
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        """The samples in the space in which they are compared."""
+        return x
+
+    def generate(self, count: int) -> np.ndarray | None:
+        """`[K,count,D]` samples from each component's VAE, if components have one."""
+        return None
+
+
+_logits = jax.jit(lambda predictor, x: predictor.logits(x))
+
+
+class ModelPredictor(struct.PyTreeNode):
+    """A whole model: its backbone, its method's predictor, and each sorted label's class number."""
+
+    backbone: Backbone
+    head: Predictor
+    numbers: Array
+
+    def log_proba(self, x: Array) -> jax.Array:
+        """`[N,C]` log-probabilities in the order of `classes_`, under `jit`, `vmap` and `grad` too.
+
+        One sample without its batch axis gives `[C]`.
+        """
+        shape = self.backbone.shape
+        if lone := x.shape in (shape, shape[:2], (shape[-1], *shape[:-1])):
+            x = x[None]
+        logits = self.head.logits(self.backbone.apply(channels_last(x)))
+        logits = jnp.take(logits, self.numbers, axis=1, mode="fill", fill_value=-np.inf)
+        return jax.nn.log_softmax(logits[0] if lone else logits)

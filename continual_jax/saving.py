@@ -1,0 +1,97 @@
+"""A model as a manifest and parts, and the migration from older formats."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from continual_jax.backbones import Backbone
+from continual_jax.method import Method, Parts
+from continual_jax.model import Batch, Model
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.trees import as_dictionaries
+from continual_jax.settings import Config, fields
+from continual_jax.store import Store
+
+
+def model_parts(model: Model) -> Parts:
+    # The opening is learned afresh when it is complete, so until then the state only serves predictions.
+    learned = model.caught_up if model.opening else model
+    parts = {"backbone": learned.backbone.record, **model.method.parts(learned.state)}
+    if model.method.saved_predictor:
+        parts["predictor"] = model.predictor[1]
+    return parts | {name: batch for name in ("opening", "waiting") if (batch := getattr(model, name))}
+
+
+def save_model(model: Model, store: Store, extra: dict[str, Any] | None = None) -> None:
+    description = {
+        "method": model.method.name,
+        "preset": model.config.preset,
+        "holds_raw_samples": model.holds_raw_samples,
+        "config": model.config.flat(),
+        "backbone": model.backbone.config.name,
+        "input_shape": model.backbone.shape,
+        "labels": model.labels.tolist(),
+        "label_dtype": model.labels.dtype.name if model.labels.dtype.kind != "U" else "str",
+    }
+    store.save(description | (extra or {}), model_parts(model))
+
+
+def saved_config(manifest: dict[str, Any], kinds: Iterable[type[Method]]) -> tuple[type[Method], Config]:
+    """Which of `kinds` a manifest is for, and its config."""
+    kind = next((kind for kind in kinds if kind.name == manifest["method"]), None)
+    if kind is None:
+        raise ValueError(f"the saved model is of another method, {manifest['method']}")
+    values = manifest["config"]
+    if manifest["format_version"] > 1:
+        return kind, kind.config_type.create(manifest["preset"], values)
+    # Format 1 had one config for both forms of a method, and a setting in it that chose between them.
+    preset = "paper" if values.get("embedding_dim") or values.get("components") == "neural" else "default"
+    config_type = kind.config_type.kinds()[preset]
+    values = {name: values[name] for name, _ in fields(config_type) if name in values}
+    return kind, kind.config_type.create(
+        preset, values | ({} if config_type.FINE_TUNED_BACKBONE else {"backbone.fine_tune": False})
+    )
+
+
+def load_model(
+    store: Store, kinds: Iterable[type[Method]], backbone: Any = None
+) -> tuple[Model, dict[str, Any]]:
+    """Opens a model of any of the given methods, and returns it with its manifest.
+
+    `backbone` is the custom backbone that it was trained with, or a new place for its pretrained weights.
+    """
+    manifest, parts = store.load()
+    kind, config = saved_config(manifest, kinds)
+    if isinstance(backbone, str | os.PathLike):
+        config = dataclasses.replace(
+            config, backbone=dataclasses.replace(config.backbone, weights=os.fspath(backbone))
+        )
+    resolved = dataclasses.replace(config.backbone, name=manifest["backbone"])
+    fitted = Backbone.restore(resolved, tuple(manifest["input_shape"]), parts["backbone"], backbone)
+    method = kind.for_config(config)(config, fitted)
+    held = {
+        name: Batch(**{"weights": np.ones(len(parts[name]["y"]), np.float32)} | parts[name])
+        for name in ("opening", "waiting")
+        if name in parts
+    }
+    if manifest["format_version"] == 1:
+        parts = as_dictionaries(method.from_format_1(_with_optax_states(parts)))
+    head = method.saved_predictor(**jax.device_put(parts["predictor"])) if method.saved_predictor else None
+    labels = np.array(manifest["labels"], manifest["label_dtype"])
+    return Model(
+        method, fitted, method.restore(parts, fitted.dimension), labels, **held, fitted=head
+    ), manifest
+
+
+def _with_optax_states(tree: PyTree) -> PyTree:
+    """Format 1 kept Adam's moments as fields of its own."""
+    if not isinstance(tree, dict):
+        return tree
+    if "first_moment" not in tree:
+        return {name: _with_optax_states(value) for name, value in tree.items()}
+    adam = {"count": tree["step"], "mu": tree["first_moment"], "nu": tree["second_moment"]}
+    return {"variables": tree["variables"], "step": tree["step"], "optimiser": {"0": adam}}

@@ -1,0 +1,94 @@
+"""Kernel ridge regression on the anchors.
+
+Class c scores `Σ_i w_ic K_H(z - a_i)`, with `w = (K + ridge / mass)⁻¹ onehot`. As the ridge grows this
+becomes the plain prior × density of Eq. 8. A small ridge removes the blur that a wide kernel adds.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from continual_jax.numerics import Array
+from continual_jax.numerics.batching import bucket, capacity, pad_rows
+from continual_jax.numerics.linalg import cholesky, matmul
+
+# Kernel values below exp(-30) add nothing, and denormal numbers slow the factorisation down.
+_MAX_EXPONENT = 30.0
+# Keeps the kernel matrix of thousands of heavy anchors positive definite in float32.
+_LEAST_RIDGE = 3e-3
+
+
+class Selection(NamedTuple):
+    """Some of a summary's anchors, on the host, group by group.
+
+    Classes get their columns in order of arrival, so that their numbers have no effect, even on rounding.
+    """
+
+    rows: np.ndarray
+    mass: np.ndarray
+    groups: np.ndarray
+    columns: np.ndarray
+    #: The slot of each group, and the class number of each column. Both are padded.
+    slots: np.ndarray
+    classes: np.ndarray
+
+    def take(self, index: np.ndarray) -> "Selection":
+        """Some rows, padded with a mass of 0."""
+        return Selection._make(
+            [*(pad_rows(column[index], bucket(len(index), 512)) for column in self[:4]), *self[4:]]
+        )
+
+    def rarity(self) -> np.ndarray:
+        """The mean class weight over each class's, by column, and 0 for a class that has no anchors here."""
+        totals = np.bincount(self.columns, self.mass, len(self.classes))
+        return np.divide(totals[totals > 0].mean(), totals, where=totals > 0, out=0 * totals).astype(
+            np.float32
+        )
+
+
+def select_all(mass: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> Selection:
+    """Every anchor, given each row's mass and group, and each group's label."""
+    rows = np.flatnonzero(mass)
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    columns, classes = np.argsort(np.argsort(firsts))[inverse], labels[np.sort(firsts)]
+    padded = np.arange(capacity(len(labels))), pad_rows(classes, capacity(len(classes)), -1)
+    return Selection(rows, mass[rows], groups[rows], columns[groups[rows]], *padded)
+
+
+def fit_weights(distances: Array, anchors: Selection, sharpness: float, ridge: float) -> jax.Array:
+    """`[M,c]` weights for the kernel `exp(-sharpness × distances)`. An anchor counts as its samples do."""
+    # Rounding can leave a nearly singular kernel matrix indefinite. A higher floor then mends it.
+    for floor in _LEAST_RIDGE * 10.0 ** np.arange(7):
+        diagonal = np.float32(1 + floor + ridge / np.where(anchors.mass > 0, anchors.mass, 1))
+        weights, corner = _solve(distances, *jax.device_put((anchors, np.float32(sharpness), diagonal)))
+        if np.isfinite(jax.device_get(corner)):
+            break
+    return weights
+
+
+@jax.jit
+def _solve(distances: jax.Array, anchors: Selection, sharpness: float, diagonal: jax.Array) -> tuple:
+    real = (anchors.mass > 0).astype(jnp.float32)[:, None]
+    kernel = jnp.exp(-jnp.minimum(sharpness * distances, _MAX_EXPONENT)) * real * real.T
+    # LAPACK wants columns, so the transpose of this symmetric matrix saves a copy.
+    factor = cholesky(kernel.at[jnp.diag_indices(len(real))].set(diagonal).T)
+    targets = jax.nn.one_hot(anchors.columns, len(anchors.classes), dtype=jnp.float32) * real
+    return jax.scipy.linalg.cho_solve((factor, True), targets), factor[-1, -1]
+
+
+def class_scores(distances: jax.Array, weights: Array, sharpness: Array) -> jax.Array:
+    """Weighted kernel sums `[B,c]`, over the nearest anchor's kernel so that they never underflow."""
+    return matmul(jnp.exp(-sharpness * (distances - distances.min(1, keepdims=True))), weights)
+
+
+def unit_rows(scores: Any) -> Any:
+    """Scales each sample's scores to length 1, because their size says little about its class."""
+    return scores / ((scores**2).sum(1, keepdims=True) + 1e-37) ** 0.5
+
+
+def anchor_norms(whitened: jax.Array, mass: Array) -> jax.Array:
+    """Squared lengths, with padding too far away to be anyone's nearest anchor."""
+    return jnp.where(mass > 0, (whitened**2).sum(1), 1e30)

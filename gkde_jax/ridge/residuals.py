@@ -1,0 +1,59 @@
+"""A sketch of how samples differ from their anchors. The search adds it to anchors, to make realistic probes.
+
+Each slot sums offsets with Gaussian coefficients, four or more at a time, so anchor + slot is no sample.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# As many as the search has held-out anchors. Up to 16 groups get slots of their own, and later ones share.
+_SLOTS, _SLOTS_A_GROUP = 512, 32
+_MIXED = 4
+
+
+class Residuals(NamedTuple):
+    """Each slot's `Σ g w offset` `[R,D]`, for coefficients g and weights w, and two normalisers `[R]`."""
+
+    sums: jax.Array
+    #: `Σ g² w²`. Over its root, a sum is distributed like one offset.
+    variance: jax.Array
+    #: `Σ g² w`. Over its root, a sum's outer product is an orthogonal part of the weighted scatter.
+    mass: jax.Array
+
+
+def empty(dimension: int) -> Residuals:
+    return Residuals._make(np.zeros(shape, np.float32) for shape in [(_SLOTS, dimension), _SLOTS, _SLOTS])
+
+
+def slot(group: Any, number: Any) -> Any:
+    """A group's slots, in rotation."""
+    return (group * _SLOTS_A_GROUP + number % _SLOTS_A_GROUP) % _SLOTS
+
+
+def add(old: Residuals, offsets: Any, weights: Any, groups: Any, firsts: Any, totals: Any) -> Residuals:
+    """Adds the offsets that have a weight. A group's rows are adjacent, and start at `firsts`.
+
+    `totals` is each group's weight so far, which turns its rotation.
+    """
+    ends = (weights > 0).cumsum()
+    rank = ends - 1 - (ends - (weights > 0))[firsts]
+    batch, complete = rank // _MIXED, (jnp.zeros_like(rank).at[firsts].max(rank)[firsts] + 1) // _MIXED
+    coefficients = jnp.where(
+        batch < complete, np.random.default_rng(0).standard_normal(len(rank), np.float32), 0
+    )
+    slots = slot(groups, batch + (totals[groups] / _MIXED % _SLOTS_A_GROUP).astype(jnp.int32))
+    terms = (
+        (coefficients * weights)[:, None] * offsets,
+        (coefficients * weights) ** 2,
+        coefficients**2 * weights,
+    )
+    return Residuals(*(total.at[slots].add(term) for total, term in zip(old, terms, strict=True)))
+
+
+def draw(mass: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each of `groups`, one of its slots, and one that has a `mass` if any does."""
+    slots = slot(groups[:, None], np.arange(_SLOTS_A_GROUP))
+    return slots[np.arange(len(groups)), (rng.random(slots.shape) + (mass[slots] > 0)).argmax(1)]
