@@ -1,64 +1,57 @@
 """Encoded images that are decoded only when they are needed, so that a data set may exceed memory."""
 
 import collections
-import contextlib
 import dataclasses
 import hashlib
-import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
 
+from continual_jax.data.decoding import WHITES, Shape, decode, inspect
 from continual_jax.devices import by_shares
-from continual_jax.limits import MAX_FILE_PIXELS, SMALL_SIDE
+from continual_jax.limits import SMALL_SIDE
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
 
 PHOTO_SIDE = 256
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _BATCH_BYTES = 1 << 25
 
 
 @dataclasses.dataclass(frozen=True)
 class Images:
-    """Stands in for a `uint8` array `[N,H,W,C]`. Indexing selects rows, and `np.asarray` decodes them.
+    """Stands in for an array `[N,H,W,C]`. Indexing selects rows, and `np.asarray` decodes them.
 
     Attributes:
       read: gives a source row's name and encoded bytes.
       rows: the source rows that this holds.
       hashes: `[N,16]`, a hash of each one's bytes.
       image_shape: what they are decoded to.
+      dtype: `uint8`, or `uint16` or `float32` for deeper files, which keep their values.
     """
 
     read: Callable[[int], tuple[str, bytes]]
     rows: np.ndarray
     hashes: np.ndarray
     image_shape: Shape
+    dtype: np.dtype
 
     @classmethod
     def scan(cls, read: Callable[[int], tuple[str, bytes]], count: int, shape: Shape | None) -> "Images":
-        """Reads every header, so that most bad files are named before any training.
+        """Reads every file, so that bad ones are named before any training.
 
         `shape` is what to decode to. It may be just a height and a width, and the default suits the files.
         """
 
-        def inspect(row: int) -> list[int]:
+        def describe(row: int) -> list[float]:
             name, data = read(row)
-            with _opened(name, data) as image:
-                sideways = image.format != "PNG" and image.getexif().get(0x0112, 1) > 4
-                size = image.size if sideways else image.size[::-1]
-                grey = image.mode in _GREY_MODES
-                image.verify()
-            return [*size, grey, *hashlib.sha256(data).digest()[:16]]
+            return [*inspect(name, data), *hashlib.sha256(data).digest()[:16]]
 
         facts = by_shares(
-            lambda share: np.array([*_in_parallel(inspect, range(count)[share], 256)], np.int32), count
+            lambda share: np.array([*_in_parallel(describe, range(count)[share], 256)], np.float32), count
         )
-        sizes, greys, hashes = facts[:, :2], facts[:, 2], facts[:, 3:].astype(np.uint8)
+        sizes, (greys, depths, peaks) = facts[:, :2].astype(int), facts[:, 2:5].T
+        dtype = _common_type(np.array(list(WHITES))[depths.astype(int)], peaks, lambda row: read(row)[0])
         if shape is None:
             small = np.median(np.max(sizes, axis=1)) <= SMALL_SIDE
             shape = (
@@ -70,7 +63,7 @@ class Images:
             shape = (*shape, 1 if all(greys) else 3)
         if len(shape) != 3 or shape[2] not in (1, 3):
             raise ValueError(f"the model takes samples of shape {shape}, not image files")
-        return cls(read, np.arange(count), hashes, shape)
+        return cls(read, np.arange(count), facts[:, 5:].astype(np.uint8), shape, np.dtype(dtype))
 
     @property
     def shape(self) -> Shape:
@@ -83,21 +76,44 @@ class Images:
         return dataclasses.replace(self, rows=self.rows[index], hashes=self.hashes[index])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.concatenate([np.zeros((0, *self.image_shape), np.uint8), *self.batches()], dtype=dtype)
+        return np.concatenate([np.zeros((0, *self.image_shape), self.dtype), *self.batches()], dtype=dtype)
 
     def batches(self) -> Iterator[np.ndarray]:
         """Decodes in threads, a bounded number of batches ahead of the caller."""
-        size = min(512, 1 << max(0, (_BATCH_BYTES // int(np.prod(self.image_shape))).bit_length() - 1))
+        image_bytes = int(np.prod(self.image_shape)) * self.dtype.itemsize
+        size = min(512, 1 << max(0, (_BATCH_BYTES // image_bytes).bit_length() - 1))
 
         def batch(start: int) -> np.ndarray:
-            return np.stack(
-                [
-                    decode(*self.read(row), self.image_shape)
-                    for row in self.rows[start : start + size].tolist()
-                ]
-            )
+            files = map(self.read, self.rows[start : start + size].tolist())
+            return np.stack([_as_type(decode(*file, self.image_shape), self.dtype) for file in files])
 
         return _in_parallel(batch, range(0, len(self), size), 1)
+
+
+def _common_type(types: np.ndarray, peaks: np.ndarray, name: Callable[[int], str]) -> str:
+    """The type for a set of files, given each one's own. Types mix only where their scales are evident."""
+    counts = collections.Counter(types.tolist())
+    if len(counts) == 1:
+        return str(types[0])
+    typical = {kind: np.median(peaks[types == kind]) for kind in counts}
+    # 14-bit values, the deepest that sensors commonly give, stay below a quarter of the 16-bit range.
+    partial = [kind for kind in counts if not 0.25 <= typical[kind] / WHITES[kind] <= 1.5]
+    if not partial:
+        return max(sorted(counts.keys() - {"float32"}), key=counts.__getitem__)
+    if "uint8" not in counts and max(typical.values()) <= 8 * min(typical.values()):
+        return "float32"
+    odd, other = (int(rows.argmax()) for rows in (types == partial[0], types != partial[0]))
+    raise ValueError(
+        f"the images have no common scale: {name(odd)} is {types[odd]} with values up to {peaks[odd]:g}, "
+        f"but {name(other)} is {types[other]}. Save them all at one depth"
+    )
+
+
+def _as_type(image: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if image.dtype != dtype and dtype.kind == "u":
+        white = WHITES[dtype.name]
+        image = (image * (white / WHITES[image.dtype.name])).round().clip(0, white)
+    return image.astype(dtype, copy=False)
 
 
 def _in_parallel(function: Callable[[int], T], items: Sequence[int], chunk: int) -> Iterator[T]:
@@ -115,35 +131,3 @@ def _in_parallel(function: Callable[[int], T], items: Sequence[int], chunk: int)
         if isinstance(results, ValueError):
             raise results
         yield from results
-
-
-@contextlib.contextmanager
-def _opened(name: str, data: bytes) -> Iterator[Image.Image]:
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_FILE_PIXELS:
-                raise ValueError(f"it has more than {MAX_FILE_PIXELS:,} pixels")
-            yield image
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"cannot read the image {name}: it is not {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {name}: {error}") from None
-
-
-def decode(name: str, data: bytes, shape: Shape) -> np.ndarray:
-    """The image as a viewer shows it, scaled and cropped about its centre to `shape`."""
-    height, width, channels = shape
-    with _opened(name, data) as image:
-        image.draft(None, (2 * max(height, width),) * 2)  # Lets JPEG skip detail that would be scaled away.
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I") or image.mode == "F":
-            # Pillow would clip these to 255 instead of scaling them.
-            values = np.asarray(image)
-            white = 65535 if image.mode != "F" else 1 if values.max() <= 1.5 else 255
-            image = Image.fromarray(np.clip(values * (255 / white), 0, 255).round().astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-        return np.asarray(image).reshape(shape)
