@@ -1,6 +1,7 @@
 """A training split and a test split."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,15 +13,21 @@ from continual_jax.numerics.trees import digest
 
 Inputs = np.ndarray | Images
 
+_FEWEST_TO_HOLD_OUT = 10
+
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Checked inputs and labels. A data set without a test split has an empty one."""
+    """Checked inputs and labels. A data set without a test split has an empty one.
+
+    `held_out` says that the test split was taken from the training data, and did not come with it.
+    """
 
     x_train: Inputs
     y_train: np.ndarray
     x_test: Inputs
     y_test: np.ndarray
+    held_out: bool = False
 
     @classmethod
     def from_arrays(cls, x_train: Any, y_train: Any, x_test: Any = None, y_test: Any = None) -> "Dataset":
@@ -53,7 +60,28 @@ def hold_out(x: Inputs, y: np.ndarray, share: float, seed: int) -> Dataset:
     for label in np.unique(y):
         rows = order[y[order] == label]
         held[rows[: min(len(rows) - 1, max(1, round(share * len(rows))))]] = True
-    return Dataset(x[~held], y[~held], x[held], y[held])
+    return Dataset(x[~held], y[~held], x[held], y[held], held_out=True)
+
+
+def hold_out_files(x: Images, y: np.ndarray, share: float, seed: int) -> Dataset:
+    """Holds out about `share` of the files. A file's place follows from its content and the seed.
+
+    Two guards make exceptions, and only move files to the training split: a small class spares none, and an
+    unlucky class gets back its highest draws until it has two thirds of the training files it should expect.
+    """
+    if not share:
+        return Dataset(x, y, x[:0], y[:0])
+    salt = f"{seed}:".encode()
+    draws = (
+        np.array([int.from_bytes(hashlib.sha256(salt + h.tobytes()).digest()[:6]) for h in x.hashes]) / 2**48
+    )
+    held = np.zeros(len(y), bool)
+    _, classes, counts = np.unique(y, return_inverse=True, return_counts=True)
+    for label in np.flatnonzero(counts >= _FEWEST_TO_HOLD_OUT):
+        rows = classes == label
+        fewest_kept = int(counts[label] * (1 - share) * 2 / 3) + 1
+        held[rows] = draws[rows] < min(share, np.sort(draws[rows])[-fewest_kept])
+    return Dataset(x[~held], y[~held], x[held], y[held], held_out=True)
 
 
 def in_batches(x: Inputs, size: int = 2048) -> Iterator[np.ndarray]:

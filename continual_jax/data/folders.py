@@ -1,4 +1,4 @@
-"""Folders of images, with one subfolder a class."""
+"""Folders of image files."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from etils import epath
 
-from continual_jax.data.dataset import Dataset, hold_out
+from continual_jax.data.dataset import Dataset, hold_out_files
+from continual_jax.data.decoding import FORMATS
 from continual_jax.data.images import Images, Shape
+from continual_jax.data.layouts import Folder, find_splits
 
 # The last row cannot be decoded. It is listed so that such files are reported, not passed over.
 _SUFFIXES = {
@@ -16,26 +18,17 @@ _SUFFIXES = {
     *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"),
 }
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
-_TRAIN_NAMES = ("train", "training")
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-
-_Labelled = list[tuple[epath.Path, str]]
 
 
 def load_folder(root: epath.Path, seed: int, holdout: float, shape: Shape | None) -> Dataset:
     """Loads `train/CLASS` with an optional test split, or bare `CLASS` folders with a hold-out."""
-    folders = _subfolders(root)
-    if len(folders) == 1 and _subfolders(inner := next(iter(folders.values()))).keys() & _TRAIN_NAMES:
-        folders = _subfolders(inner)  # As an archive unpacks.
-    train_folder = next((folders[name] for name in _TRAIN_NAMES if name in folders), None)
-    train = _labelled(train_folder or root)
-    test = [] if train_folder is None else _test_split([folders[n] for n in _TEST_NAMES if n in folders])
-
-    paths, labels = zip(*train, *test, strict=True)
+    tree = _walk(root)
+    if not tree.entries:
+        raise ValueError(f"{root} holds no images of a supported type: {', '.join(FORMATS)}")
+    train, test = find_splits(tree)
+    paths, labels = zip(*train, *test or [], strict=True)
     x, y, n = open_images(list(paths), shape), np.array(labels), len(train)
-    if train_folder is None and holdout:
-        return hold_out(x, y, holdout, seed)
-    return Dataset(x[:n], y[:n], x[n:], y[n:])
+    return hold_out_files(x, y, holdout, seed) if test is None else Dataset(x[:n], y[:n], x[n:], y[n:])
 
 
 def open_images(paths: list[epath.Path], shape: Shape | None) -> Images:
@@ -44,49 +37,20 @@ def open_images(paths: list[epath.Path], shape: Shape | None) -> Images:
 
 def image_files(folder: epath.Path) -> Iterator[epath.Path]:
     """Every image under `folder`, in an order that is the same on every system."""
-    for path in _entries(folder):
-        if path.suffix.lower() in _SUFFIXES and not path.is_dir():
-            yield path
-        elif path.is_dir():
-            yield from image_files(path)
+    return _walk(folder).images()
 
 
 def _name(path: epath.Path) -> str:
     return unicodedata.normalize("NFC", path.name)  # macOS stores accents apart from their letters.
 
 
-def _entries(folder: epath.Path) -> list[epath.Path]:
-    return sorted(
-        (p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in _CLUTTER), key=_name
-    )
-
-
-def _subfolders(folder: epath.Path) -> dict[str, epath.Path]:
-    return {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
-
-
-def _labelled(folder: epath.Path) -> _Labelled:
-    annotations = folder / "val_annotations.txt"
-    if annotations.exists():  # TinyImageNet's validation images share one folder.
-        rows = [
-            line.split() for line in annotations.read_text(encoding="utf-8-sig").splitlines() if line.strip()
-        ]
-        labels = {row[0]: row[1] for row in rows if len(row) > 1}
-        if unlisted := [path for path in image_files(folder) if path.name not in labels]:
-            raise ValueError(f"{annotations} gives no class for {unlisted[0]}")
-        return [(path, labels[path.name]) for path in image_files(folder)]
-    entries = _entries(folder)
-    if loose := [path for path in entries if path.suffix.lower() in _SUFFIXES and not path.is_dir()]:
-        raise ValueError(f"{loose[0]} has no class: put each image in a folder named after its class")
-    found = [(path, _name(entry)) for entry in entries if entry.is_dir() for path in image_files(entry)]
-    if not found:
-        raise ValueError(f"{folder} holds no images in class folders")
-    return found
-
-
-def _test_split(candidates: list[epath.Path]) -> _Labelled:
-    """The first split that has labels. A competition's `test` folder often has none."""
-    for folder in candidates:
-        if (folder / "val_annotations.txt").exists() or _subfolders(folder).keys() - {"images"}:
-            return _labelled(folder)
-    return []
+def _walk(folder: epath.Path) -> Folder:
+    entries: list[Folder | epath.Path] = []
+    for path in sorted(folder.iterdir(), key=_name):
+        if path.name.startswith(".") or path.name in _CLUTTER:
+            continue
+        if not path.is_dir():
+            entries += [path] if path.suffix.lower() in _SUFFIXES else []
+        elif (subfolder := _walk(path)).entries:
+            entries.append(subfolder)
+    return Folder(folder, _name(folder), entries)
