@@ -20,8 +20,8 @@ def load_dataset(name: str, seed: int = 0, holdout: float = 0.2, shape: Shape | 
 
     Args:
       name: a name or a path. A path that exists wins over a TFDS name.
-      seed: seeds the hold-out of a folder that has no splits.
-      holdout: the share that such a folder holds out.
+      seed: seeds the hold-out of a folder without splits, or of a TFDS data set without a test split.
+      holdout: the share that these hold out.
       shape: the height, width and maybe channels that image files are brought to, if not their own.
     """
     path = epath.Path(name).expanduser()
@@ -32,8 +32,13 @@ def load_dataset(name: str, seed: int = 0, holdout: float = 0.2, shape: Shape | 
         return hold_out(as_inputs((digits.images / 16).astype(np.float32)), digits.target, 0.2, seed=0)
     if name and path.is_dir():
         return load_folder(path, seed, holdout, shape)
-    if not path.exists() and re.fullmatch(r"[a-z]\w*(/\w+)?(:[\d.*]+)?", name):
-        return load_tfds(name, shape)
+    if path.suffix.lower() != ".npz":
+        if not path.exists() and re.fullmatch(r"[a-z]\w*(/[\w+.-]+)?(:[\d*]+(\.[\d*]+){2})?", name):
+            return load_tfds(name, seed, holdout, shape)
+        problem = "is not of a supported type" if name and path.exists() else "does not exist"
+        raise ValueError(
+            f"{name} {problem}: a data set is an .npz, a folder of images, a TFDS name or digits"
+        )
     arrays = read_npz(path, ("x_train", "y_train"), ("x_test", "y_test"))
     try:
         return Dataset.from_arrays(**arrays)
