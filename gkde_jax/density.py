@@ -2,24 +2,35 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from continual_jax.devices import on_cpu
 from continual_jax.numerics.batching import map_in_chunks
 from continual_jax.numerics.linalg import dot_products, matmul
 
-# Stands for log(0) inside the tiles, where an infinity would turn gradients into NaN.
+# Stands for log(0), where an infinity would turn gradients into NaN. It is 34 times short of overflow.
 _LOG_ZERO = -1e37
-_MAX_TILE_ANCHORS = 2048
-# A kernel that is this many bandwidths away is still far from underflow.
-_SAFE_REACH = 12.0
+# Longer classes are split into groups, which leaves room in a tile for a thousand queries.
+_MAX_GROUP_ANCHORS = 2048
+# Query-anchor pairs in a tile. A CPU wants one near its cache's size (8 MB); accelerators, few and large.
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 21, 1 << 26
+# A CPU batches small groups only up to this fraction of a tile (1 MB), which a core's own cache holds.
+_CPU_BATCH_DIVISOR = 8
+# In bandwidths: exp(-12² / 2) = 5e-32 is still a normal float32.
+_UNDERFLOW_REACH = 12.0
+# Floats (128 MB) of per-group query gradients to keep for the backward pass. More are recomputed.
 _MAX_STORED_GRADIENT = 1 << 25
+# Terms up to this many times |z - a|² cost it only 4 bits. Spread-out data in many dimensions stays below.
+_MAX_CANCELLATION = 16
 
 
 def kde_log_density(
@@ -34,7 +45,8 @@ def kde_log_density(
 
     `log k_c(z) = log mean_i Normal(z; anchors[c, i], H)`, with the normalising constant. The work is
     jitted and tiled: no queries × anchors array is held, in the forward or the backward pass. It is
-    differentiable in `z`, `anchors` and `bandwidth`, and accumulates in at least float32.
+    differentiable in `z`, `anchors` and `bandwidth`, and accumulates in at least float32. Distances come from
+    matrix products, or from the slower differences `z - anchor` in tiles where the products would cancel.
 
     Args:
       z: `[B,d]` queries.
@@ -83,6 +95,14 @@ def check_kde_arguments(
             raise ValueError("a bandwidth matrix must be symmetric and positive definite")
 
 
+def with_auto_axes(function: Callable[..., jax.Array], rows: jax.Array) -> Callable[..., jax.Array]:
+    """Lets XLA shard `function` under a mesh with explicit axes. Its result is sharded like `rows[:, 0]`."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return function
+    by_rows = PartitionSpec(*jax.typeof(rows).sharding.spec[:1])
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=by_rows)
+
+
 class _Groups(NamedTuple):
     """Whitened anchors `[G,L,d]` about their groups' centres `[G,d]`, and `-|anchor|² / 2` as `[G,L]`."""
 
@@ -95,10 +115,18 @@ class Kernels(NamedTuple):
     """Everything in a KDE that does not depend on the queries. A class is one or more groups of anchors."""
 
     groups: _Groups
-    origin: jax.Array
-    bandwidth: jax.Array
-    log_normaliser: jax.Array
-    present: jax.Array
+    raw_anchors: jax.Array  # [G,L,d], as given. Unused if `reach` is at most 53.
+    origin: jax.Array  # [1,d]
+    scale: jax.Array  # Standard deviations to divide by, or the matrix H^(-1/2) to multiply by.
+    log_normaliser: jax.Array  # [C]
+    present: jax.Array  # [C]
+
+
+class _Plan(NamedTuple):
+    """A tile's size in query-anchor pairs, and a bound on their distance in bandwidths."""
+
+    block_size: int
+    reach: float
 
 
 @functools.partial(jax.jit, static_argnames="block_size")
@@ -107,102 +135,169 @@ def log_density(
 ) -> jax.Array:
     """`kde_log_density` without the checks."""
     dtype = jnp.result_type(*(jnp.promote_types(a.dtype, jnp.float32) for a in (z, anchors)))
-    return evaluate_kernels(
-        prepare_kernels(anchors.astype(dtype), bandwidth, mask, block_size), z, block_size
-    )
+
+    def run(z: jax.Array, anchors: jax.Array, bandwidth: jax.Array, mask: jax.Array | None) -> jax.Array:
+        return evaluate_kernels(prepare_kernels(anchors, bandwidth, mask, block_size), z, block_size)
+
+    return with_auto_axes(run, z)(z, anchors.astype(dtype), bandwidth, mask)
 
 
 def prepare_kernels(
     anchors: jax.Array, bandwidth: ArrayLike, mask: jax.Array | None, block_size: int | None = None
 ) -> Kernels:
     """The half of `log_density` that a frozen model does once."""
-    d, bandwidth = anchors.shape[2], jnp.asarray(bandwidth, anchors.dtype)
+    d, dtype = anchors.shape[2], anchors.dtype
+    # Given a constant bandwidth, XLA would whiten the anchors twice under `vmap` and hold both copies.
+    scale, log_determinant = _factorise(jax.lax.optimization_barrier(jnp.asarray(bandwidth, dtype)), d)
     mask = jnp.ones(anchors.shape[:2], bool) if mask is None else mask.astype(bool)
-    counts, longest = mask.sum(1), min(_MAX_TILE_ANCHORS, block_size or _MAX_TILE_ANCHORS)
+    counts, longest = mask.sum(1, dtype), min(_MAX_GROUP_ANCHORS, block_size or _MAX_GROUP_ANCHORS)
     anchors, mask = (jax.lax.collapse(_split(a, 1, longest), 0, 2) for a in (anchors, mask))
 
     # Shifting before scaling keeps the digits of data far from the origin. Each group of anchors gets its
     # own centre, because classes may lie far apart.
-    sizes, real = mask.sum(1, keepdims=True), mask[..., None]
+    sizes, real = mask.sum(1, dtype, keepdims=True), mask[..., None]
     centres = jax.lax.stop_gradient(jnp.where(real, anchors, 0).sum(1) / jnp.maximum(sizes, 1))
-    origin = centres[sizes.argmax()]
-    anchors, log_determinant = _whiten(jnp.where(real, anchors - centres[:, None], 0), bandwidth)
-    bias = jnp.where(mask, -0.5 * (anchors * anchors).sum(-1), _LOG_ZERO)
-    groups = _Groups(anchors, bias, _whiten(jnp.where(sizes > 0, centres - origin, 0), bandwidth)[0])
+    origin = centres[sizes.argmax()][None]
+    whitened = _whiten(jnp.where(real, anchors - centres[:, None], 0), scale)
+    bias = jnp.where(mask, -0.5 * (whitened * whitened).sum(-1), _LOG_ZERO)
+    groups = _Groups(whitened, bias, _whiten(jnp.where(sizes > 0, centres - origin, 0), scale))
     log_normaliser = jnp.log(jnp.maximum(counts, 1)) + log_determinant + d / 2 * math.log(2 * math.pi)
-    return Kernels(groups, origin, bandwidth, log_normaliser, counts > 0)
+    return Kernels(groups, anchors, origin, scale, log_normaliser, counts > 0)
 
 
 def evaluate_kernels(
     kernels: Kernels, z: jax.Array, block_size: int | None = None, reach: float = math.inf
 ) -> jax.Array:
     """The other half: `[B,C]` log-densities. No query is over `reach` bandwidths from any anchor."""
-    z = _whiten(z.astype(kernels.origin.dtype) - kernels.origin, kernels.bandwidth)[0]
     classes, (groups, length, d) = len(kernels.present), kernels.groups.anchors.shape
-    # Tiles that fit a CPU's cache win there; accelerators want few, large ones.
-    block_size = block_size or (1 << 21 if on_cpu() else 1 << 26)
-    tiles = _split(z, 0, max(1, block_size // length))
-    groups_per_tile = max(1, block_size // (8 if on_cpu() else 1) // (length * tiles.shape[1]))
+    plan = _Plan(block_size or (_CPU_PAIRS if on_cpu() else _ACCELERATOR_PAIRS), reach)
+    tiles = _split(z.astype(kernels.origin.dtype), 0, plan.block_size // length)
 
     def tile_sums(tile: jax.Array) -> jax.Array:
-        sums = _group_sums((groups_per_tile, reach <= _SAFE_REACH), tile, kernels.groups)
+        sums = _group_sums(plan, tile, kernels)
         return (sums if groups == classes else jax.nn.logsumexp(sums.reshape(classes, -1, len(tile)), 1)).T
 
     if len(z) * groups * d > _MAX_STORED_GRADIENT:
         tile_sums = jax.checkpoint(tile_sums)
     sums = tile_sums(tiles[0]) if len(tiles) == 1 else jax.lax.map(tile_sums, tiles).reshape(-1, classes)
-    return jnp.where(kernels.present, sums[: len(z)] - kernels.log_normaliser, -jnp.inf)
+    return jnp.where(kernels.present[None], sums[: len(z)] - kernels.log_normaliser[None], -jnp.inf)
 
 
-def _whiten(x: jax.Array, bandwidth: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns `H^(-1/2) x` and `log |H|^(1/2)`."""
+def _factorise(bandwidth: jax.Array, d: int) -> tuple[jax.Array, jax.Array]:
+    """Returns `Kernels.scale` and `log |H|^(1/2)`."""
     if bandwidth.ndim < 2:
-        return x / bandwidth, jnp.broadcast_to(jnp.log(bandwidth), x.shape[-1:]).sum()
+        return bandwidth, jnp.broadcast_to(jnp.log(bandwidth), d).sum()
     factor = jnp.linalg.cholesky(bandwidth)
-    rows = jax.scipy.linalg.solve_triangular(factor, x.reshape(-1, x.shape[-1]).T, lower=True).T
-    return rows.reshape(x.shape), jnp.log(jnp.diag(factor)).sum()
+    inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(d, dtype=factor.dtype), lower=True)
+    return inverse.T, jnp.log(jnp.diag(factor)).sum()
+
+
+def _whiten(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return matmul(x, scale) if scale.ndim == 2 else x / jnp.broadcast_to(scale, x.shape)
 
 
 def _split(x: jax.Array, axis: int, limit: int) -> jax.Array:
-    """Splits `axis` into equal pieces of at most `limit`, padding it with zeros."""
-    pieces = max(1, -(-x.shape[axis] // limit))
+    """Splits `axis` into equal pieces of at most `max(limit, 1)`, padding it with zeros."""
+    pieces = max(1, -(-x.shape[axis] // max(1, limit)))
     length = max(1, -(-x.shape[axis] // pieces))
     padding = [(0, pieces * length - n if i == axis else 0) for i, n in enumerate(x.shape)]
     return jnp.pad(x, padding).reshape(*x.shape[:axis], pieces, length, *x.shape[axis + 1 :])
 
 
-def _one_group(nearby: bool, z: jax.Array, group: _Groups) -> tuple[jax.Array, jax.Array]:
-    """One tile's log-sums, and their gradient in `z`: a softmax-weighted mean of anchors, less `z`."""
-    anchors, bias, centre = group
-    z = z - centre
-    logits = dot_products(z, anchors) + bias
-    half_norms = 0.5 * (z * z).sum(1)
-    # Finding the peak takes two passes over the tile, and only guards against underflow.
-    peak = jax.lax.stop_gradient(half_norms if nearby else logits.max(1))
-    kernels = jnp.exp(logits - peak[:, None])
-    total = kernels.sum(1)
-    return jnp.log(total) + peak - half_norms, matmul(kernels, anchors) / total[:, None] - z
-
-
-def _map_groups(plan: tuple[int, bool], z: jax.Array, groups: _Groups) -> tuple[jax.Array, jax.Array]:
-    per_tile, nearby = plan
-    one_group = jax.checkpoint(functools.partial(_one_group, nearby, z), prevent_cse=False)
-    return map_in_chunks(one_group, groups, per_tile)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _group_sums(plan: tuple[int, bool], z: jax.Array, groups: _Groups) -> jax.Array:
-    return _map_groups(plan, z, groups)[0]
+def _group_sums(plan: _Plan, z: jax.Array, kernels: Kernels) -> jax.Array:
+    return _sums_and_slopes(plan, z, kernels)[0]
 
 
 @functools.partial(_group_sums.defjvp, symbolic_zeros=True)
-def _group_sums_jvp(plan: tuple[int, bool], primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    z_dot, groups_dot = tangents
-    if all(isinstance(t, SymbolicZero) for t in groups_dot):
+def _group_sums_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (z, kernels), (z_dot, kernels_dot) = primals, tangents
+    if all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(kernels_dot)):
         # Training moves only the queries. Their gradient is one more product in the forward pass.
-        sums, slopes = _map_groups(plan, *primals)
-        return sums, (slopes * z_dot).sum(-1)
+        sums, slopes = _sums_and_slopes(plan, z, kernels)
+        return sums, (slopes * _whiten(z_dot, kernels.scale)[None]).sum(-1)
     tangents = jax.tree.map(
-        lambda x, t: jnp.zeros_like(x) if isinstance(t, SymbolicZero) else t, primals, tangents
+        lambda x, t: zero_from_primal(x) if isinstance(t, SymbolicZero) else t, primals, tangents
     )
-    return jax.jvp(lambda z, groups: _map_groups(plan, z, groups)[0], primals, tangents)
+    return jax.jvp(lambda z, kernels: _sums_and_slopes(plan, z, kernels)[0], primals, tangents)
+
+
+def _sums_and_slopes(plan: _Plan, z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
+    """`log Σ_a exp(-|z - a|² / 2)` as `[G,B]`, and its gradient in the whitened `z` as `[G,B,d]`."""
+    whitened, groups = _whiten(z - kernels.origin, kernels.scale), kernels.groups
+    one_group = functools.partial(_from_products, plan.reach <= _UNDERFLOW_REACH, whitened)
+    batch = plan.block_size // (_CPU_BATCH_DIVISOR if on_cpu() else 1) // (len(z) * groups.bias.shape[1])
+    sums, slopes = map_in_chunks(jax.checkpoint(one_group, prevent_cse=False), groups, batch)
+
+    # Rounding costs ε times the largest term. Below ε^(-1/2), which is 54² in float32, half the digits stay.
+    harmless = float(jnp.finfo(z.dtype).eps) ** -0.5
+    if plan.reach <= math.sqrt(harmless):
+        return sums, slopes
+    # The error in |z - a|² is about ε (|z - centre|² + |z - origin| |z - a|) for the nearest anchors.
+    squared_gaps = jnp.maximum(-2 * sums, 1)
+    product_terms = jnp.square(whitened[None] - groups.centres[:, None]).sum(-1)
+    shift_terms = jnp.linalg.norm(whitened, axis=1)[None] * jnp.sqrt(squared_gaps)
+    accurate = product_terms + shift_terms < harmless + _MAX_CANCELLATION * squared_gaps
+
+    def mend(sums: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # Accurate entries stay: far from a group, the products tell its anchors apart better.
+        new_sums, new_slopes = _from_differences(z, kernels)
+        return jnp.where(accurate, sums, new_sums), jnp.where(accurate[..., None], slopes, new_slopes)
+
+    # Without the checkpoint, the backward pass would keep the unused branch's residuals for every tile.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def mend_if_needed(*results: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jax.lax.cond(_any_across_vmap(~accurate), mend, lambda *same: same, *results)
+
+    return mend_if_needed(sums, slopes)
+
+
+def _from_products(nearby: bool, z: jax.Array, group: _Groups) -> tuple[jax.Array, jax.Array]:
+    """One group's sums and slopes, from `|z - a|² = |z|² + |a|² - 2 z·a`."""
+    anchors, bias, centre = group
+    z = z - centre[None]
+    logits = dot_products(z, anchors) + bias[None]
+    half_norms = 0.5 * (z * z).sum(1)
+    # Finding the peak takes two passes over the tile, and only guards against underflow.
+    peak = jax.lax.stop_gradient(half_norms if nearby else logits.max(1))
+    weights = jnp.exp(logits - peak[:, None])
+    total = weights.sum(1)
+    return jnp.log(total) + peak - half_norms, matmul(weights, anchors) / total[:, None] - z
+
+
+def _from_differences(z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
+    """Every group's sums and slopes by an online softmax, from `a - z` taken before any shift or scaling.
+
+    A step takes one anchor of each group, so its arrays are no larger than the slopes, even under `vmap`.
+    """
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_anchor(state: tuple, step: list) -> tuple[tuple, None]:
+        (peak, total, moment), (anchors, real) = state, step
+        gaps = _whiten(jnp.where(real[:, None, None], anchors[:, None] - z[None], 0), kernels.scale)
+        logits = jnp.where(real[:, None], -0.5 * (gaps * gaps).sum(-1), -jnp.inf)
+        new_peak = jax.lax.stop_gradient(jnp.maximum(peak, logits))
+        decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
+        moment = decay[..., None] * moment + weights[..., None] * gaps
+        return (new_peak, decay * total + weights, moment), None
+
+    # With √L runs of √L steps, the backward pass keeps 2√L peaks for each query and group, not L.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_run(state: tuple, index: jax.Array) -> tuple[tuple, None]:
+        return jax.lax.scan(add_anchor, state, [x[:, index].swapaxes(0, 1) for x in runs])
+
+    anchors, real = kernels.raw_anchors, kernels.groups.bias != _LOG_ZERO
+    runs = [_split(x, 1, math.isqrt(x.shape[1])) for x in (anchors, real)]
+    moment = jnp.zeros_like(anchors[:, :1] - z[None])
+    start = jnp.full_like(moment[..., 0], _LOG_ZERO), jnp.ones_like(moment[..., 0]), moment
+    peak, total, moment = jax.lax.scan(add_run, start, jnp.arange(runs[0].shape[1]))[0]
+    return jnp.log(total) + peak, moment / total[..., None]
+
+
+@custom_vmap
+def _any_across_vmap(x: jax.Array) -> jax.Array:
+    """`x.any()`, over mapped axes too: a `cond` on a mapped value would run both of its branches."""
+    return x.any()
+
+
+_any_across_vmap.def_vmap(lambda size, mapped, x: (_any_across_vmap(x), False))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gkde_jax.density import check_kde_arguments, log_density
+from gkde_jax.density import check_kde_arguments, log_density, with_auto_axes
 
 LOSS_FORMS = ("paper", "posterior")
 
@@ -74,10 +74,23 @@ def _loss(
     form: str,
     block_size: int | None,
 ) -> jax.Array:
-    present = jnp.ones(len(anchors), bool) if mask is None else mask.any(1)
-    priors = jnp.where(present, 1 / jnp.maximum(present.sum(), 1) if priors is None else priors, 0)
-    log_k = jnp.where(present, log_density(z, anchors, bandwidth, mask, block_size), 0)
-    own = labels[:, None] == jnp.arange(len(anchors))
+    log_k = log_density(z, anchors, bandwidth, mask, block_size)
+    return with_auto_axes(functools.partial(_from_densities, form), z)(log_k, labels, mask, priors, clip)
+
+
+def _from_densities(
+    form: str,
+    log_k: jax.Array,
+    labels: jax.Array,
+    mask: jax.Array | None,
+    priors: jax.Array | None,
+    clip: float,
+) -> jax.Array:
+    classes, dtype = log_k.shape[1], log_k.dtype
+    present = jnp.ones(classes, bool) if mask is None else mask.any(1)
+    priors = 1 / jnp.maximum(present.sum(dtype=dtype), 1) if priors is None else priors.astype(dtype)
+    priors, log_k = jnp.where(present, priors, 0)[None], jnp.where(present[None], log_k, 0)
+    own = labels[:, None] == jnp.arange(classes)[None]
     if form == "paper":
         loss = (jnp.where(own, -priors, priors) * jnp.maximum(log_k, clip)).sum(1)
     else:

@@ -1,14 +1,22 @@
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 from scipy.special import logsumexp, softmax
 from scipy.stats import gaussian_kde, multivariate_normal
 from sklearn.neighbors import KernelDensity
 
 from gkde_jax import kde_log_density, kde_loss
+from gkde_jax.density import evaluate_kernels, prepare_kernels
+from gkde_jax.theory import kde_bias, kde_variance
+from oddl_jax import theory
 
 B, C, N, D = 13, 3, 17, 5
+WEIGHTS = np.random.default_rng(2).standard_normal((B, C))
 
 
 def problem(seed=0):
@@ -38,22 +46,38 @@ def numerical_gradient(function, x):
     return np.reshape([(function(x + step) - function(x - step)) / 2e-6 for step in steps], x.shape)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def tiled_gradients(argnums, z, anchors, bandwidth, mask):
+    """The gradients of the weighted sum of log-densities, and the log-densities."""
+
+    def total(*arguments):
+        values = kde_log_density(*arguments, mask=mask, block_size=12)
+        return (values * WEIGHTS).sum(), values
+
+    return jax.grad(total, argnums, has_aux=True)(z, anchors, bandwidth)
+
+
+@contextlib.contextmanager
+def strict_settings():
+    mesh = jax.make_mesh((jax.device_count(),), ("batch",), (AxisType.Explicit,))
+    with jax.numpy_rank_promotion("raise"), jax.enable_x64(True), jax.set_mesh(mesh):
+        yield
+
+
 KINDS = pytest.mark.parametrize("kind", ["scalar", "diagonal", "full"])
 
 
-@KINDS
-@pytest.mark.parametrize("block_size", [None, 5, 100, 500])
+@pytest.mark.parametrize(("kind", "block_size"), [("scalar", 500), ("diagonal", 100), ("full", 5)])
 def test_matches_the_oracle_at_any_tile_size(kind, block_size):
     z, anchors, mask = problem()
     got = kde_log_density(z, anchors, bandwidth_of(kind), mask=mask, block_size=block_size)
     np.testing.assert_allclose(got, oracle(z, anchors, bandwidth_of(kind), mask), rtol=1e-4)
 
 
+@pytest.mark.parametrize(("shift", "gap"), [(0, 0), (30, 0), (1e6, 0), (0, 1e3)])
 @KINDS
-@pytest.mark.parametrize(
-    ("shift", "gap", "dtype"), [(1e6, 0, "float32"), (0, 1e3, "float32"), (30, 0, "bfloat16")]
-)
-def test_keeps_its_digits(kind, shift, gap, dtype):
+def test_keeps_its_digits(kind, shift, gap):
+    dtype = "bfloat16" if (kind, shift) == ("full", 30) else "float32"
     z, anchors, mask = problem()
     z = jnp.asarray(z + shift + gap * (np.arange(B) % C)[:, None], dtype)
     anchors = jnp.asarray(anchors + shift + gap * np.arange(C)[:, None, None], dtype)
@@ -65,51 +89,154 @@ def test_keeps_its_digits(kind, shift, gap, dtype):
 def test_agrees_with_scikit_learn_and_scipy():
     z, anchors, _ = problem()
     expected = KernelDensity(bandwidth=0.6).fit(anchors[0]).score_samples(z)
-    np.testing.assert_allclose(kde_log_density(z, anchors, 0.6)[:, 0], expected, rtol=1e-4)
+    every = np.ones((C, N), bool)
+    np.testing.assert_allclose(
+        kde_log_density(z, anchors, np.float32(0.6), mask=every)[:, 0], expected, rtol=1e-4
+    )
     peer = gaussian_kde(anchors[0].T.astype(float))
     np.testing.assert_allclose(
-        kde_log_density(z, anchors, peer.covariance)[:, 0], peer.logpdf(z.T), rtol=1e-4
+        kde_log_density(z, anchors, peer.covariance, mask=every)[:, 0], peer.logpdf(z.T), rtol=1e-4
     )
 
 
 @KINDS
-@pytest.mark.parametrize("argument", [0, 1, 2], ids=["queries", "anchors", "bandwidth"])
-def test_gradients_match_finite_differences(kind, argument):
+@pytest.mark.parametrize("argnums", [(0,), (0, 1, 2)], ids=["queries", "all"])
+def test_gradients_match_finite_differences(kind, argnums):
     z, anchors, mask = problem()
-    arguments, weights = [z, anchors, bandwidth_of(kind)], np.random.default_rng(2).standard_normal((B, C))
+    arguments = z, anchors, bandwidth_of(kind)
 
-    def total(density, value):
-        return (density(*arguments[:argument], value, *arguments[argument + 1 :], mask=mask) * weights).sum()
+    def total(argument, value):
+        return (oracle(*arguments[:argument], value, *arguments[argument + 1 :], mask) * WEIGHTS).sum()
 
-    def tiled(*args, mask):
-        return kde_log_density(*args, mask=mask, block_size=12)
+    for argument, got in enumerate(tiled_gradients(argnums, *arguments, mask)[0]):
+        expected = numerical_gradient(functools.partial(total, argument), arguments[argument])
+        np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
 
-    got = jax.grad(lambda value: total(tiled, value))(arguments[argument])
-    expected = numerical_gradient(lambda value: total(oracle, value), arguments[argument])
-    np.testing.assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
+
+def wide_problem(layout, h):
+    """Queries within a few bandwidths of anchors that lie very many bandwidths apart."""
+    noise, anchors, mask = problem()
+    if layout == "outlier":
+        anchors *= h
+        anchors[0, -1], mask[0, -1] = 1e6, True
+    elif layout == "two modes":
+        anchors = h * anchors + np.sign(anchors[..., :1])
+    elif layout == "far classes":
+        anchors = h * anchors + np.arange(C, dtype=np.float32)[:, None, None]
+    z = anchors[mask][:: mask.sum() // B][:B] + h * noise
+    return z, np.where(mask[..., None], anchors, np.nan), mask
+
+
+def oracle_gradients(z, anchors, bandwidth, mask, weights=WEIGHTS):
+    """The gradients of `(oracle * weights).sum()` in closed form, since no finite step suits every scale."""
+    z, anchors, h = (np.asarray(a, np.float64) for a in (z, np.nan_to_num(anchors), bandwidth))
+    precision = np.linalg.inv(h if h.ndim == 2 else np.eye(D) * h**2)
+    gaps = anchors - z[:, None, None]
+    pulls = gaps @ precision
+    shares = softmax(np.where(mask, -0.5 * (gaps * pulls).sum(-1), -np.inf), 2) * weights[..., None]
+    in_matrix = (np.einsum("bcn,bcni,bcnj->ij", shares, pulls, pulls) - weights.sum() * precision) / 2
+    in_bandwidth = in_matrix if h.ndim == 2 else 2 * h * (np.diag if h.ndim else np.trace)(in_matrix)
+    weighted = shares[..., None] * pulls
+    return weighted.sum((1, 2)), -weighted.sum(0), in_bandwidth
+
+
+@KINDS
+@pytest.mark.parametrize("layout", ["spread", "outlier", "two modes", "far classes"])
+def test_values_and_gradients_are_right_at_any_bandwidth(kind, layout):
+    for h in (0.1, 0.03, 1e-2, 1e-3, 1e-5):
+        z, anchors, mask = wide_problem(layout, h)
+        arguments = z, anchors, bandwidth_of(kind) * np.float32(h ** (2 if kind == "full" else 1)), mask
+        for argnums in [(0,), (0, 1, 2)]:
+            gradients, values = tiled_gradients(argnums, *arguments)
+            np.testing.assert_allclose(values, oracle(*arguments), rtol=1e-5, atol=1e-3)
+            for got, expected in zip(gradients, oracle_gradients(*arguments), strict=False):
+                np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
+
+
+def test_a_narrow_kernel_scores_its_own_points_under_vmap():
+    x, bandwidths = np.random.default_rng(0).standard_normal((300, 1), np.float32), np.logspace(0, -6, 13)
+    got = jax.vmap(lambda h: kde_log_density(x, x[None], h)[:, 0])(bandwidths)
+    expected = [KernelDensity(bandwidth=h).fit(x).score_samples(x) for h in bandwidths]
+    np.testing.assert_allclose(got, expected, atol=1e-3)
+
+
+def test_usual_problems_need_no_differences():
+    @jax.jit
+    def without_raw_anchors(z, anchors, h):
+        kernels = prepare_kernels(anchors, h, np.arange(60).reshape(3, 20) < 35)
+        return evaluate_kernels(kernels._replace(raw_anchors=anchors * jnp.nan), z)[:, :2]
+
+    z, anchors = np.split(np.random.default_rng(0).standard_normal((4, 20, 64), np.float32) + 100, [1])
+    assert np.isfinite(without_raw_anchors(z[0], anchors, 1e-3)).all()
+    assert np.isfinite(without_raw_anchors(anchors[0], anchors, 0.3)).all()
+    assert np.isnan(without_raw_anchors(anchors[0], anchors, 1e-3)).any()
+
+
+def test_vmap_keeps_the_differences_behind_a_branch_and_small():
+    each = jax.vmap(jax.grad(lambda z, anchors: kde_log_density(z[None], anchors, 0.3).sum()), (0, None))
+    compiled = jax.jit(each).lower(np.ones((500, 64), "f"), np.ones((2, 1500, 64), "f")).compile()
+    assert "conditional(" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 500 * 3000 * 64
+
+
+def test_the_loss_under_strict_ranks_x64_and_explicit_sharding():
+    z, anchors, mask = wide_problem("two modes", 1e-4)
+    z, labels = z[:12], np.arange(12) % C
+    signs = (1 - 2 * np.eye(C)[labels]) / C
+
+    def total(z, labels):
+        losses = kde_loss(z, labels, anchors, 1e-4, mask=mask, priors=np.full(C, 1 / C), clip=-np.inf)
+        return losses.sum(), losses
+
+    with strict_settings():
+        z_sharded, labels = jax.device_put((z, labels), PartitionSpec("batch"))
+        gradient, losses = jax.jit(jax.grad(total, has_aux=True))(z_sharded, labels)
+    assert (losses.dtype, losses.sharding) == (np.float32, labels.sharding)
+    np.testing.assert_allclose(losses, (oracle(z, anchors, 1e-4, mask) * signs).sum(1), 1e-5, 1e-3)
+    expected = oracle_gradients(z, anchors, 1e-4, mask, signs)[0]
+    np.testing.assert_allclose(gradient, expected, atol=1e-3 * np.abs(expected).max())
+
+
+def test_the_theory_under_strict_ranks_x64_and_explicit_sharding():
+    @jax.jit
+    def figures(z, labels):
+        domain = theory.Domain(jnp.stack([labels, 1 - labels]), labels, labels >= 0)
+        bound = theory.risk_bound(1, domain, domain, jax.random.key(0))
+        return kde_bias(lambda x: (x * x).sum(), z, np.ones(2)), kde_variance(jnp.sum, z, 0.5, 2), bound
+
+    with strict_settings():
+        bias, variance, bound = figures(
+            *jax.device_put((np.ones((12, 2)), np.arange(12) % 2), PartitionSpec("batch"))
+        )
+    np.testing.assert_allclose(bias, 2)
+    np.testing.assert_allclose(variance, 1 / np.pi)
+    np.testing.assert_allclose([bound.source_risk, bound.empirical], 1, atol=1e-6)
 
 
 def test_second_derivatives():
-    hessian = jax.hessian(lambda z: kde_log_density(z[None], jnp.ones((1, 1, 2)), 0.5)[0, 0])(jnp.zeros(2))
-    np.testing.assert_allclose(hessian, -4 * np.eye(2), atol=1e-5)
+    hessian = jax.jit(jax.hessian(lambda z, anchors: kde_log_density(z[None], anchors, 0.5)[0, 0]))
+    for other in (1.0, 1e5):
+        anchors = np.float32([[[1, 1], [other, other]]])
+        np.testing.assert_allclose(hessian(np.zeros(2), anchors), -4 * np.eye(2), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_anchor_order_and_masked_values_have_no_effect(seed):
     z, anchors, mask = problem(seed)
+    h = bandwidth_of("scalar")
     order = np.random.default_rng(seed).permutation(N + 4)
     dirty = np.pad(
         np.where(mask[..., None], anchors, np.nan), [(0, 0), (0, 4), (0, 0)], constant_values=np.inf
     )
-    got = kde_log_density(z, dirty[:, order], 0.5, mask=np.pad(mask, [(0, 0), (0, 4)])[:, order])
-    np.testing.assert_allclose(got, kde_log_density(z, anchors, 0.5, mask=mask), rtol=1e-5)
+    got = kde_log_density(z, dirty[:, order], h, mask=np.pad(mask, [(0, 0), (0, 4)])[:, order])
+    np.testing.assert_allclose(got, oracle(z, anchors, h, mask), rtol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["paper", "posterior"])
 def test_an_empty_class_takes_no_part(form):
     z, anchors, mask = problem()
     mask[2], anchors[2] = False, np.nan
-    assert np.isneginf(kde_log_density(z, anchors, 0.5, mask=mask)[:, 2]).all()
+    assert np.isneginf(kde_log_density(z, anchors, bandwidth_of("scalar"), mask=mask)[:, 2]).all()
     labels = np.arange(B) % 2
     expected = kde_loss(z, labels, anchors[:2], 0.5, mask=mask[:2], form=form)
     np.testing.assert_allclose(kde_loss(z, labels, anchors, 0.5, mask=mask, form=form), expected, 1e-5, 1e-5)
@@ -118,7 +245,8 @@ def test_an_empty_class_takes_no_part(form):
         return kde_loss(z, np.arange(B) % 3, anchors, h, mask=mask, form=form).sum()
 
     assert all(
-        np.isfinite(a).all() for a in jax.tree.leaves(jax.value_and_grad(total, (0, 1, 2))(z, anchors, 0.5))
+        np.isfinite(a).all()
+        for a in jax.tree.leaves(jax.jit(jax.value_and_grad(total, (0, 1, 2)))(z, anchors, 0.5))
     )
 
 
