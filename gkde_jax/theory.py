@@ -15,12 +15,12 @@ Density = Callable[[jax.Array], jax.Array]
 def _covariance(bandwidth: ArrayLike, z: jax.Array) -> jax.Array:
     chex.assert_rank(z, 2)
     bandwidth = jnp.asarray(bandwidth)
-    return bandwidth if bandwidth.ndim == 2 else bandwidth**2 * jnp.eye(z.shape[1])
+    return bandwidth if bandwidth.ndim == 2 else jnp.diag(jnp.broadcast_to(bandwidth**2, z.shape[1]))
 
 
 def kde_bias(density: Density, z: jax.Array, bandwidth: ArrayLike) -> jax.Array:
     """`tr(H ∇²k(z)) / 2` at each of the `[B,d]` points. The bandwidth is as in `kde_log_density`."""
-    return (jax.vmap(jax.hessian(density))(z) * _covariance(bandwidth, z)).sum((1, 2)) / 2
+    return (jax.vmap(jax.hessian(density))(z) * _covariance(bandwidth, z)[None]).sum((1, 2)) / 2
 
 
 def kde_variance(density: Density, z: jax.Array, bandwidth: ArrayLike, num_anchors: int) -> jax.Array:

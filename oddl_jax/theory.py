@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.linalg import dot_products
 from oddl_jax.expansion import discrepancy, zero_one
 
+# The complexity's standard error is then about 1 / (4 sqrt(m)) at most, a small part of the slack.
 _SIGN_DRAWS = 64
 
 
@@ -58,7 +58,10 @@ def risk(predictions: ArrayLike, reference: ArrayLike, mask: ArrayLike | None = 
       >>> float(risk(jnp.array([0, 1, 1, 2]), jnp.array([0, 1, 2, 2])))
       0.25
     """
-    return zero_one(jnp.asarray(predictions), jnp.asarray(reference)).mean(-1, where=mask)
+    predictions, reference, mask = jnp.broadcast_arrays(
+        predictions, reference, True if mask is None else mask
+    )
+    return zero_one(predictions, reference).mean(-1, where=mask)
 
 
 def _pairs(domain: Domain) -> tuple[jax.Array, jax.Array]:
@@ -69,8 +72,9 @@ def _pairs(domain: Domain) -> tuple[jax.Array, jax.Array]:
 
 def empirical_discrepancy(source: Domain, target: Domain) -> jax.Array:
     """Eq. 1 on samples: the largest estimate of Eq. 17 over all pairs of hypotheses."""
+    on_source, on_target = source.mask[None, None], target.mask[None, None]
     return discrepancy(
-        _pairs(source), _pairs(target), source_weights=source.mask, target_weights=target.mask
+        _pairs(source), _pairs(target), source_weights=on_source, target_weights=on_target
     ).max()
 
 
@@ -78,8 +82,13 @@ def rademacher_complexity(
     values: ArrayLike, mask: Array, key: jax.Array, draws: int = _SIGN_DRAWS
 ) -> jax.Array:
     """`E_σ max_f |2/m Σ_i σ_i f(x_i)|` for functions with `values` `[F,N]`, from random sign vectors."""
-    signs = jax.random.rademacher(key, (draws, len(mask)), jnp.float32) * mask
-    return 2 * jnp.abs(dot_products(signs, jnp.asarray(values, jnp.float32))).max(1).mean() / mask.sum()
+    signs = jax.random.rademacher(key, (draws, len(mask)), jnp.float32) * mask[None]
+    # Under explicit mesh axes, a sum over sharded samples must say where its result goes.
+    whole = jax.sharding.PartitionSpec() if jax.sharding.get_abstract_mesh().explicit_axes else None
+    sums = jnp.einsum(
+        "sn,fn->sf", signs, jnp.asarray(values, jnp.float32), precision="highest", out_sharding=whole
+    )
+    return 2 * jnp.abs(sums).max(1).mean() / mask.sum()
 
 
 def sampling_slack(domain: Domain, key: jax.Array, delta: float = 0.05) -> jax.Array:
