@@ -60,6 +60,13 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+@contextlib.contextmanager
+def library_settings() -> Iterator[None]:
+    """Sets aside a caller's mesh and strictness, for work that the library does on its own arrays."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
+        yield
+
+
 def mesh(local: bool = False) -> Mesh:
     """The run's devices along one axis, or only this host's."""
     return Mesh(np.array(jax.devices() if _joined and not local else jax.local_devices()), (_AXIS,))

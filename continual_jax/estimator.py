@@ -1,6 +1,7 @@
 """The scikit-learn interface that `GKDEClassifier` and `ODDLClassifier` share."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,20 +12,26 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from continual_jax.data.checks import as_inputs, as_labels, as_weights
+from continual_jax.devices import library_settings
+from continual_jax.limits import MAX_SPARSE_CELLS, check_limit
 from continual_jax.method import Method
 from continual_jax.model import Batch, Model
 from continual_jax.predictor import ModelPredictor
-from continual_jax.saving import load_model, save_model
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
-from continual_jax.store import Store
+from continual_jax.storage.models import load_model, save_model
+from continual_jax.storage.store import Store
 
 
 class _Fitted(NamedTuple):
-    """All that an estimator has learned. It is replaced in one assignment, and never changed."""
+    """All that an estimator has learned. It is replaced in one assignment."""
 
     model: Model
     feature_names: list[str] | None
+    #: The estimator's parameters when it began.
+    parameters: tuple
+    #: The checksums of what it has loaded from each folder, or saved there. Saving changes only this.
+    checksums: dict[str, set[str]]
 
 
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
@@ -90,7 +97,10 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def predictor_(self) -> ModelPredictor:
         """The model as it stands, as a pytree with a traceable `log_proba`."""
         model = self.model_
-        return ModelPredictor(*model.predictor, np.argsort(model.labels))
+        # It may be read while the caller is tracing, and a new thread is not.
+        with ThreadPoolExecutor(1) as thread:
+            parts = thread.submit(library_settings()(lambda: model.predictor)).result()
+        return ModelPredictor(*parts, np.argsort(model.labels))
 
     @property
     def holds_raw_samples_(self) -> bool:
@@ -106,23 +116,59 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         return self._learn(None, X, y, sample_weight, ends_task=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learns from more samples, of new or known classes. `classes` is accepted and not needed."""
-        return self._learn(getattr(self, "_fitted", None), X, y, sample_weight, ends_task=False)
+        """Learns from more samples, of new or known classes.
 
-    def _learn(self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, ends_task: bool) -> Self:
+        `classes` adds labels to `classes_` ahead of their samples, with a probability of 0 until those come.
+        """
+        old = getattr(self, "_fitted", None)
+        if old and old.parameters != self._parameters:
+            self._refuse_new_settings(old)
+        return self._learn(old, X, y, sample_weight, ends_task=False, classes=classes)
+
+    @property
+    def _parameters(self) -> tuple:
+        backbone = self.backbone[0] if isinstance(self.backbone, tuple) else self.backbone
+        return self.preset, backbone, dict(self.config or {}), self.random_state
+
+    def _refuse_new_settings(self, old: _Fitted) -> None:
+        was, now = (
+            {"preset": config.preset} | config.flat() for config in (old.model.config, self._config())
+        )
+        changed = [
+            name
+            for name, value in now.items()
+            if was.get(name, value) != value and not name.startswith("stream.")
+        ]
+        if now["backbone.name"] == "custom" and old.parameters[1] != self._parameters[1]:
+            changed.append("backbone")
+        if changed:
+            raise ValueError(
+                f"{changed[0]} has changed since this model began to learn: set it back, or call fit"
+            )
+
+    @library_settings()
+    def _learn(
+        self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, ends_task: bool, classes: Any = None
+    ) -> Self:
         x = self._inputs(X, old)
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         y = as_labels(column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y, len(x))
         weights = np.ones(len(y), np.float32) if sample_weight is None else as_weights(sample_weight, len(y))
+        kept = slice(None) if weights.all() else weights > 0
         if not weights.all():
             if not weights.any() and not old:
                 raise ValueError("sample_weight is zero for every sample")
-            x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
-        model, names = old or self._start(X, Batch(x, y, weights))
+            x, y, weights = x[kept], y[kept], weights[kept]
+        fitted = old or self._start(X, Batch(x, y, weights))
+        model = fitted.model
+        if not old and model.backbone.view(X) is not X and model.backbone.view(X).squash:
+            x = self._inputs(X, fitted)[kept]  # Only now is it known how to decode the files.
         if sample_weight is not None and not model.method.weighted:
             raise ValueError(f"sample_weight is for the defaults, and preset={self.preset} has no use for it")
-        self._fitted = _Fitted(model.teach(x, y, weights, ends_task) if len(y) else model, names)
+        if classes is not None:
+            model = model.with_labels(as_labels(classes, len(classes), "classes"))
+        self._fitted = fitted._replace(model=model.teach(x, y, weights, ends_task) if len(y) else model)
         return self
 
     def _config(self) -> Config:
@@ -135,26 +181,31 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         model = Model.create(self.method_type, self._config(), first.x, first.y[:0], custom, first.weights)
         if model.backbone.learns_from_data and len(first.y) < model.opening_size:
             model = model.but(opening=first._replace(y=np.zeros(0, np.int32)).empty)
-        blank = (
-            BaseEstimator()
-        )  # `validate_data` sets attributes, which `self` must not get ahead of the model.
+        blank = BaseEstimator()  # `validate_data` sets attributes, which must not come ahead of the model.
         if first.x.ndim == 2 and hasattr(X, "columns"):
             validate_data(blank, X, skip_check_array=True)
-        return _Fitted(
-            model, blank.feature_names_in_.tolist() if hasattr(blank, "feature_names_in_") else None
-        )
+        names = blank.feature_names_in_.tolist() if hasattr(blank, "feature_names_in_") else None
+        return _Fitted(model, names, self._parameters, {})
 
     def _inputs(self, X: Any, fitted: _Fitted | None) -> np.ndarray:
         known = fitted.model.backbone.shape if fitted and not fitted.feature_names else None
         if type(X) is np.ndarray and X.dtype.kind == "f" and X.size and X.shape[1:] == known:
             return as_inputs(X, "X")  # scikit-learn's checks would take as long as a prediction.
         # This gives scikit-learn's own messages for input that is not a table of numbers.
-        x = check_array(X, accept_sparse=True, allow_nd=True, ensure_all_finite=False, input_name="X")
-        x = as_inputs(x.toarray() if sparse.issparse(x) else x, "X")
+        X = fitted.model.backbone.view(X) if fitted else X
+        x = check_array(X, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, input_name="X")
         if fitted and x.ndim == 2 and len(fitted.model.backbone.shape) == 1:
             validate_data(self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True)
-        return x
+        if sparse.issparse(x):
+            if not fitted:  # One row shows whether the method takes this many features.
+                self._start(None, Batch(x[:1].toarray(), np.zeros(1), np.ones(1)))
+            check_limit(
+                x.shape[0] * x.shape[1], MAX_SPARSE_CELLS, "cells of a sparse matrix", "give it in batches"
+            )
+            x = x.toarray()
+        return as_inputs(x, "X")
 
+    @library_settings()
     def _apply(self, X: Any, function: Callable[[Scores, np.ndarray], np.ndarray]) -> np.ndarray:
         fitted = self._current
         return np.concatenate(
@@ -169,36 +220,54 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         """`[N,C]` probabilities, in the order of `classes_`."""
         return self._apply(X, lambda scores, labels: scores.probabilities(len(labels))[:, np.argsort(labels)])
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. Labels are compared as the model compares them."""
+        predicted = self.predict(X)
+        numbers = [self.model_.class_numbers(labels) for labels in (predicted, as_labels(y, len(predicted)))]
+        return float(np.average(numbers[0] == numbers[1], weights=sample_weight))
+
     def score_samples(self, X: Any) -> np.ndarray:
         """How familiar each sample is. As elsewhere in scikit-learn, lower means more novel."""
         return self._apply(X, lambda scores, _: scores.familiarity.astype(np.float64))
 
     def save(self, folder: epath.PathLike) -> None:
-        """Saves the whole state. If `folder` holds a model, it is replaced in one step."""
-        model, names = self._current
-        save_model(model, Store(folder), {"feature_names": names})
+        """Saves the whole state. If `folder` holds a model, it is replaced in one step.
+
+        The save is refused if another has saved there since this estimator loaded or saved that folder.
+        """
+        self._save(folder, lambda model: model)
 
     def export(self, folder: epath.PathLike) -> None:
         """Saves a model that predicts the same, and has no memory of raw samples."""
-        model, names = self._current
-        save_model(model.without_samples(), Store(folder), {"feature_names": names})
+        self._save(folder, Model.without_samples)
+
+    @library_settings()
+    def _save(self, folder: epath.PathLike, prepare: Callable[[Model], Model]) -> None:
+        (model, names, _, checksums), store = self._current, Store(folder)
+        save_model(
+            prepare(model), store, {"feature_names": names}, checksums.setdefault(str(store.folder), set())
+        )
 
     @classmethod
+    @library_settings()
     def load(cls, folder: epath.PathLike, backbone: Any = None) -> Self:
         """Opens what `save`, `export` or a training command wrote.
 
         `backbone` is the custom backbone that it had, or a new place for its pretrained weights.
         """
-        model, manifest = load_model(Store(folder), [cls.method_type], backbone)
+        store = Store(folder)
+        model, manifest = load_model(store, [cls.method_type], backbone)
         preset, settings = model.config.preset, model.config.flat()
-        seed, name, defaults = (
-            settings.pop("seed"),
-            settings.pop("backbone.name"),
-            model.config.create(preset).flat(),
-        )
+        seed, name = settings.pop("seed"), settings.pop("backbone.name")
+        defaults = model.config.create(preset).flat()
         changed = {key: value for key, value in settings.items() if value != defaults[key]}
         self = cls(preset, backbone if name == "custom" else name, changed or None, seed)
-        self._fitted = _Fitted(model, manifest.get("feature_names"))
+        self._fitted = _Fitted(
+            model,
+            manifest.get("feature_names"),
+            self._parameters,
+            {str(store.folder): {manifest["checksum"]}},
+        )
         return self
 
     def __sklearn_tags__(self) -> Any:

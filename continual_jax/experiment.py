@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import logging
 import os
@@ -17,21 +18,25 @@ from etils import epath
 
 from continual_jax.backbones import FITTING_SAMPLES
 from continual_jax.data import Dataset, load_dataset
-from continual_jax.devices import failing_together, is_writer, num_hosts, require_same
+from continual_jax.devices import failing_together, is_writer, library_settings, num_hosts, require_same
 from continual_jax.method import Method
 from continual_jax.model import Model
 from continual_jax.numerics.trees import digest
 from continual_jax.run.loop import Loop, Position
+from continual_jax.run.scalars import SCALARS
 from continual_jax.run.streams import Stream, make_stream
-from continual_jax.saving import load_model, model_parts, saved_config
 from continual_jax.settings import Config
-from continual_jax.store import Store, write_text
+from continual_jax.storage.files import write_text
+from continual_jax.storage.models import load_model, model_parts, saved_config
+from continual_jax.storage.parts import pack
+from continual_jax.storage.store import Store
 
 RESULTS = "results.json"
 _LOG = logging.getLogger(__name__)
 _LIBRARIES = ("continual-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
+@library_settings()
 def run(
     method: type[Method],
     config: Config,
@@ -71,7 +76,7 @@ def run(
         if isinstance(dataset, str)
         else dataset
     )
-    stream = make_stream(data, config.stream, config.seed)
+    whole = make_stream(data, config.stream, config.seed)
     position = Position(data.fingerprint(), source is not None)
     if workdir is None:
         identity = json.dumps([position.data, config.flat(), source and source.manifest()["parts"]])
@@ -82,16 +87,18 @@ def run(
     with contextlib.ExitStack() as stack:
         with failing_together():
             stack.enter_context(store.locked())
-            model, position = _open(method, config, stream, store, source, position)
-            finished = position.stage == len(stream.stages) and results_path.exists()
+            model, position, resumed = _open(method, config, whole, store, source, position)
+            stream = whole.for_model(model.backbone.view, model.taught[: position.known])
+            finished = resumed and position.stage == len(stream.stages) and results_path.exists()
         state = json.dumps([config.flat(), position.data, position.stage, position.offset, finished])
         require_same(state, "the hosts differ in their settings, data or checkpoint: give them one workdir")
         if finished:
             on_note("This run has already finished.")
             return json.loads(results_path.read_text())
-        if is_writer():
-            results_path.unlink(missing_ok=True)
+        if is_writer() and not resumed and (earlier := _keep_earlier_run(store)):
+            on_note(f"The earlier run's results are now in {earlier}.")
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
+        counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
         position.seconds += time.monotonic() - started
         loop = Loop(model, stream, store, position, checkpoint_seconds, cache_dir)
         loop.train(on_progress)
@@ -99,10 +106,12 @@ def run(
         results = {"method": method.name, **loop.evaluation.summary(loop.model, position.matrix)}
         if untrained := results["untrained_test_samples"]:
             on_note(f"{untrained} test samples are of classes that were never trained. They count as wrong.")
-        results |= {
+        results |= counts | {
             "seconds": loop.seconds,
             "checkpoint_seconds": loop.saving_seconds,
-            "model_bytes": sum(np.asarray(a).nbytes for a in jax.tree.leaves(model_parts(loop.model))),
+            "model_bytes": sum(
+                a.nbytes for part in model_parts(loop.model).values() for a in pack(part).values()
+            ),
             "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
             "stage_sizes": [len(samples) for _, samples in stream.stages],
             "task_classes": [classes.tolist() for classes in stream.classes],
@@ -118,6 +127,37 @@ def run(
             if is_writer():
                 write_text(results_path, json.dumps(results, indent=1))
     return results
+
+
+def _keep_earlier_run(store: Store) -> epath.Path | None:
+    """Moves the results and logs of the run that made this model into a folder of their own."""
+    paths = [path for name in (SCALARS, "tensorboard", RESULTS) if (path := store.folder / name).exists()]
+    if not paths or not store.exists():
+        return None
+    earlier = next(
+        path for i in itertools.count(1) if not (path := store.folder / "earlier" / str(i)).exists()
+    )
+    earlier.mkdir(parents=True)
+    for path in paths:
+        path.rename(earlier / path.name)
+    return earlier
+
+
+def _count_samples(
+    whole: Stream, stream: Stream, held_out: bool, on_note: Callable[[str], None]
+) -> dict[str, int]:
+    """Says what a run learns from and is tested on. `stream` is `whole` less what the model already knows."""
+    (train, test), (all_train, all_test) = (
+        (sum(len(samples) for _, samples in s.stages), sum(map(len, s.tests))) for s in (stream, whole)
+    )
+    on_note(f"{train:,} samples to learn, and {test:,}{' held out' * held_out} to test on.")
+    if train < all_train:
+        on_note(f"Skipping {all_train - train:,} samples that the model has been taught already.")
+    if test < all_test:
+        on_note(
+            f"Leaving {all_test - test:,} samples out of the test, because the model has been taught them."
+        )
+    return {"train_samples": train, "test_samples": test, "skipped_samples": all_train - train}
 
 
 def describe_hardware() -> str:
@@ -137,8 +177,8 @@ def _open(
     store: Store,
     source: Store | None,
     fresh: Position,
-) -> tuple[Model, Position]:
-    """The model to train: the interrupted one, the one to start from, or a new one."""
+) -> tuple[Model, Position, bool]:
+    """The workdir's model, which is then resumed, or else the one to start from, or a new one."""
     settings = {"preset": config.preset} | config.flat()
     if store.exists():
         manifest = store.manifest()
@@ -152,7 +192,7 @@ def _open(
                 )
             if manifest["run"]["continued"] != fresh.continued and not in_place:
                 raise ValueError(f"{store.folder} holds a run that differs in whether it was given --model")
-            return load_model(store, [method])[0], Position(**manifest["run"])
+            return load_model(store, [method])[0], Position(**manifest["run"]), True
     elif (store.folder / RESULTS).exists():
         raise ValueError(f"{store.folder} has a {RESULTS} that belongs to no model: use another workdir")
 
@@ -161,13 +201,13 @@ def _open(
         labels = np.unique(np.concatenate([samples.y for _, samples in stream.stages]))
         # A task-free model must not depend on where the first task ends.
         x = stream.opening(FITTING_SAMPLES) if method.task_free else start.x
-        return Model.create(method, config, x, labels), fresh
+        return Model.create(method, config, x, labels), fresh, False
     _refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
     model = load_model(source, [method])[0].caught_up
     model = model.but(method=dataclasses.replace(model.method, config=config))
     # Inputs or labels that do not suit the model must fail before anything is written.
-    model.backbone.prepare(start[:1].x), model.class_numbers(start.y)
-    return model, fresh
+    model.backbone.checked(start.x), model.class_numbers(start.y)
+    return model, dataclasses.replace(fresh, known=len(model.taught)), False
 
 
 def _refuse_other_settings(store: Store, method: type[Method], settings: dict[str, Any]) -> None:

@@ -5,10 +5,16 @@ MAX_PATCH_PIXELS = 256 * 256
 #: For methods that keep a D × D matrix. At this size it takes 1 GiB.
 MAX_COVARIANCE_FEATURES = 16_384
 MAX_FEATURES = 1_000_000
+#: Of a sparse matrix, which is made dense: 4 GiB as float64.
+MAX_SPARSE_CELLS = 1 << 29
 MAX_CLASSES = 10_000
 #: Squares of features, summed over a long stream, must fit a float32.
 MAX_MAGNITUDE = 1e14
 MAX_WEIGHT = 1e9
+#: Bytes of the caches on disk.
+MAX_FEATURE_CACHE, MAX_COMPILATION_CACHE = 4 << 30, 1 << 30
+#: The samples of a smaller class can be solved for from its mean, the scatter and the ranges.
+FEWEST_TO_HIDE = 10
 #: Images up to this side keep their size and get the patches backbone. Larger ones count as photographs.
 SMALL_SIDE = 64
 

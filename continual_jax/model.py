@@ -10,6 +10,7 @@ import numpy as np
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
 from continual_jax.backbones.extraction import device_features, host_features
 from continual_jax.data import Inputs, in_batches
+from continual_jax.data.checks import exact_array, label_key
 from continual_jax.limits import MAX_FEATURES, check_classes, check_limit
 from continual_jax.method import Info, Method
 from continual_jax.numerics import Array
@@ -47,6 +48,8 @@ class Model:
     opening: Batch | None = None
     #: The features of small calls, which gather until they are worth an update.
     waiting: Batch | None = None
+    #: The `sample_ids` of what commands have taught it, in order.
+    taught: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
     #: The predictor, if it was saved with this state.
     fitted: Predictor | None = None
 
@@ -88,15 +91,22 @@ class Model:
             raise ValueError(
                 f"the model's labels are like {self.labels[0].item()!r}, but got {y[0].item()!r}"
             )
-        numbers = {label: i for i, label in enumerate(self.labels.tolist())}
-        return np.array([numbers.get(label, -1) for label in y.tolist()], np.int32)
+        return np.array([self._numbers.get(label_key(label), -1) for label in y.tolist()], np.int32)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {label_key(label): i for i, label in enumerate(self.labels.tolist())}
 
     def with_labels(self, y: np.ndarray) -> "Model":
         """A model with room for the new labels in `y`, which are numbered in order of arrival."""
-        if not len(unknown := y[self.class_numbers(y) < 0]):
+        new: dict[Any, Any] = {}
+        for label in y[self.class_numbers(y) < 0].tolist():
+            new.setdefault(label_key(label), label)
+        if not new:
             return self
-        labels = np.concatenate([self.labels, unknown[np.sort(np.unique(unknown, return_index=True)[1])]])
-        check_classes(len(labels))
+        check_classes(len(self.labels) + len(new))
+        labels, dtype = exact_array([*self.labels.tolist(), *new.values()]), np.result_type(self.labels, y)
+        labels = labels.astype(dtype) if dtype.kind == labels.dtype.kind else labels
         return self.but(
             labels=labels, state=self.method.grow(self.state, self.backbone.dimension, len(labels))
         )
@@ -122,12 +132,14 @@ class Model:
     def teach(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, ends_task: bool = False) -> "Model":
         """The model after some labelled inputs."""
         model = self.with_labels(y)
+        if model.opening and x.ndim == 4 and x.dtype != model.opening.x.dtype:
+            model = model.caught_up  # The type tells the pixels' scale, so two cannot share an array.
         batch = Batch(x, model.class_numbers(y), weights)
         if model.opening is not None:
             host_features(model.backbone, in_batches(x))  # Bad input must fail now.
             batch = batch.after(model.opening)
             model = model.but(opening=batch)
-            if len(batch.y) >= self.opening_size or (ends_task and not self.method.task_free):
+            if len(batch.y) >= self.opening_size:
                 model = model.caught_up
         elif self.method.can_wait(len(y) + (len(model.waiting.y) if model.waiting else 0), batch.y):
             model = model.but(
@@ -147,15 +159,18 @@ class Model:
         return FITTING_SAMPLES if self.method.task_free else 16
 
     def end_task(self) -> "Model":
-        return self.but(state=self.method.end_task(self.state))
+        model = self if self.method.task_free else self.caught_up
+        return model.but(state=self.method.end_task(model.state))
 
     @functools.cached_property
     def _caught_up(self) -> "Model":
         if self.opening is None:
             return self.but(waiting=None).learn(*self.waiting)[0]  # type: ignore[misc]
+        if self.fitted is not None:  # It was saved with the opening learned.
+            return self.but(opening=None)
         x, y, weights = self.opening
         fresh = Model.create(type(self.method), self.config, x, self.labels, weights=weights)
-        return fresh.learn(fresh.features(in_batches(x), len(y)), y, weights)[0]
+        return fresh.but(taught=self.taught).learn(fresh.features(in_batches(x), len(y)), y, weights)[0]
 
     @property
     def caught_up(self) -> "Model":
@@ -172,7 +187,7 @@ class Model:
     def scores(self, x: Inputs) -> Iterator[Scores]:
         """Scores inputs in batches, because scores hold a value for every component and class."""
         backbone, head = self.predictor
-        return (head.scores(host_features(backbone, [batch])) for batch in in_batches(x))
+        return (head.scores(host_features(backbone, [batch])) for batch in in_batches(backbone.view(x)))
 
     @property
     def num_components(self) -> int:
@@ -185,5 +200,7 @@ class Model:
     def without_samples(self) -> "Model":
         """A model that predicts the same, with its raw samples folded in or dropped."""
         return self.caught_up.but(
-            state=self.method.without_samples(self.caught_up.state), fitted=self.predictor[1]
+            state=self.method.without_samples(self.caught_up.state),
+            taught=self.taught[:0],
+            fitted=self.predictor[1],
         )

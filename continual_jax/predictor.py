@@ -54,6 +54,7 @@ class ModelPredictor(struct.PyTreeNode):
         shape = self.backbone.shape
         if lone := x.shape in (shape, shape[:2], (shape[-1], *shape[:-1])):
             x = x[None]
-        logits = self.head.logits(self.backbone.apply(channels_last(x)))
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            logits = self.head.logits(self.backbone.apply(channels_last(x)))
         logits = jnp.take(logits, self.numbers, axis=1, mode="fill", fill_value=-np.inf)
         return jax.nn.log_softmax(logits[0] if lone else logits)

@@ -71,6 +71,9 @@ class BackboneConfig:
     )
     augment: bool = setting(True, "Shifts and mirrors images while a network is fine-tuned.")
     precision: str = setting("float32", "Of an image network's arithmetic.", choices=("float32", "bfloat16"))
+    white: float | None = setting(
+        None, "Divides all pixels, unchecked; none suits the first images.", above=0
+    )
     center: bool = setting(True, "identity: subtracts the mean of the stream's first samples.")
     width: int = setting(400, "mlp: units in each of the two layers.", least=1)
     filters: int | None = setting(None, "patches: filters; none means 128, or 256 for colour.", least=1)
@@ -154,11 +157,11 @@ def parse(name: str, field: dataclasses.Field, text: str) -> Any:
     if optional and text.lower() == "none":
         return None
     try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
         return (
-            {"true": True, "1": True, "false": False, "0": False}[text.lower()]
-            if kind is bool
-            else kind(text)
-        )
+            int(text) if kind is float and text.isdigit() else kind(text)
+        )  # As typed, for a sweep's folders.
     except (KeyError, ValueError):
         raise ValueError(f"{name} must be of type {kind.__name__}, got {text!r}") from None
 

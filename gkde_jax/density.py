@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from continual_jax.devices import on_cpu
 from continual_jax.numerics.batching import map_in_chunks
-from continual_jax.numerics.linalg import dot_products, matmul
+from continual_jax.numerics.linalg import dot_products, matmul, whiten
 
 # Stands for log(0), where an infinity would turn gradients into NaN. It is 34 times short of overflow.
 _LOG_ZERO = -1e37
@@ -158,9 +158,9 @@ def prepare_kernels(
     sizes, real = mask.sum(1, dtype, keepdims=True), mask[..., None]
     centres = jax.lax.stop_gradient(jnp.where(real, anchors, 0).sum(1) / jnp.maximum(sizes, 1))
     origin = centres[sizes.argmax()][None]
-    whitened = _whiten(jnp.where(real, anchors - centres[:, None], 0), scale)
+    whitened = _rescale(jnp.where(real, anchors - centres[:, None], 0), scale)
     bias = jnp.where(mask, -0.5 * (whitened * whitened).sum(-1), _LOG_ZERO)
-    groups = _Groups(whitened, bias, _whiten(jnp.where(sizes > 0, centres - origin, 0), scale))
+    groups = _Groups(whitened, bias, _rescale(jnp.where(sizes > 0, centres - origin, 0), scale))
     log_normaliser = jnp.log(jnp.maximum(counts, 1)) + log_determinant + d / 2 * math.log(2 * math.pi)
     return Kernels(groups, anchors, origin, scale, log_normaliser, counts > 0)
 
@@ -188,11 +188,10 @@ def _factorise(bandwidth: jax.Array, d: int) -> tuple[jax.Array, jax.Array]:
     if bandwidth.ndim < 2:
         return bandwidth, jnp.broadcast_to(jnp.log(bandwidth), d).sum()
     factor = jnp.linalg.cholesky(bandwidth)
-    inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(d, dtype=factor.dtype), lower=True)
-    return inverse.T, jnp.log(jnp.diag(factor)).sum()
+    return whiten(jnp.eye(d, dtype=factor.dtype), factor), jnp.log(jnp.diag(factor)).sum()
 
 
-def _whiten(x: jax.Array, scale: jax.Array) -> jax.Array:
+def _rescale(x: jax.Array, scale: jax.Array) -> jax.Array:
     return matmul(x, scale) if scale.ndim == 2 else x / jnp.broadcast_to(scale, x.shape)
 
 
@@ -215,7 +214,7 @@ def _group_sums_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[jax.A
     if all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(kernels_dot)):
         # Training moves only the queries. Their gradient is one more product in the forward pass.
         sums, slopes = _sums_and_slopes(plan, z, kernels)
-        return sums, (slopes * _whiten(z_dot, kernels.scale)[None]).sum(-1)
+        return sums, (slopes * _rescale(z_dot, kernels.scale)[None]).sum(-1)
     tangents = jax.tree.map(
         lambda x, t: zero_from_primal(x) if isinstance(t, SymbolicZero) else t, primals, tangents
     )
@@ -224,7 +223,7 @@ def _group_sums_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[jax.A
 
 def _sums_and_slopes(plan: _Plan, z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
     """`log Σ_a exp(-|z - a|² / 2)` as `[G,B]`, and its gradient in the whitened `z` as `[G,B,d]`."""
-    whitened, groups = _whiten(z - kernels.origin, kernels.scale), kernels.groups
+    whitened, groups = _rescale(z - kernels.origin, kernels.scale), kernels.groups
     one_group = functools.partial(_from_products, plan.reach <= _UNDERFLOW_REACH, whitened)
     batch = plan.block_size // (_CPU_BATCH_DIVISOR if on_cpu() else 1) // (len(z) * groups.bias.shape[1])
     sums, slopes = map_in_chunks(jax.checkpoint(one_group, prevent_cse=False), groups, batch)
@@ -274,7 +273,7 @@ def _from_differences(z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Ar
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_anchor(state: tuple, step: list) -> tuple[tuple, None]:
         (peak, total, moment), (anchors, real) = state, step
-        gaps = _whiten(jnp.where(real[:, None, None], anchors[:, None] - z[None], 0), kernels.scale)
+        gaps = _rescale(jnp.where(real[:, None, None], anchors[:, None] - z[None], 0), kernels.scale)
         logits = jnp.where(real[:, None], -0.5 * (gaps * gaps).sum(-1), -jnp.inf)
         new_peak = jax.lax.stop_gradient(jnp.maximum(peak, logits))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)

@@ -3,12 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 import platformdirs
 from absl import app, flags, logging
 
+from continual_jax.limits import MAX_COMPILATION_CACHE
 from continual_jax.run.signals import Interrupted
+from continual_jax.storage.files import trim_cache
 
 CACHE = platformdirs.user_cache_dir("continual-jax")
 
@@ -40,6 +43,7 @@ def run_command(
             logging.set_verbosity(logging.FATAL)  # Orbax narrates every save.
         if jax.config.values["jax_compilation_cache_dir"] is None:
             jax.config.update("jax_compilation_cache_dir", f"{CACHE}/xla")
+            trim_cache(Path(CACHE, "xla"), "*-cache", MAX_COMPILATION_CACHE)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         with _one_line_errors():
             main()

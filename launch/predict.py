@@ -6,8 +6,8 @@ continual-predict --model=runs/gkde --input=photos/ --output=labels.csv
 from absl import flags
 
 from continual_jax.run.predictions import write_predictions
-from continual_jax.saving import load_model
-from continual_jax.store import Store
+from continual_jax.storage.models import load_model
+from continual_jax.storage.store import Store
 from continual_launch.command import run_command
 from continual_launch.methods import OWN, known_methods
 

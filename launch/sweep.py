@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from continual_jax.method import Method
-from continual_jax.run.sweep import format_figure, parse_grid, sweep
+from continual_jax.run.sweep import FIGURES, format_figure, parse_grid, sweep
 from continual_launch.methods import OWN, find_method
 from continual_launch.training import configure, run_training, settings_of, train
 
@@ -31,11 +31,11 @@ def main(method: type[Method]) -> None:
         folder,
         lambda point, workdir: train(method, point, workdir),
     )
-    table = Table("", *(key.replace("_", " ") for key in next(iter(summary.values()))))
+    keys = [key for key in FIGURES if any(key in figures for figures in summary.values())]
+    table = Table("", *(key.replace("_", " ") for key in keys))
     for title, figures in summary.items():
-        table.add_row(
-            Text(title or FLAGS.method), *(format_figure(key, *value) for key, value in figures.items())
-        )
+        cells = (format_figure(key, *figures[key]) if key in figures else "" for key in keys)
+        table.add_row(Text(title or FLAGS.method), *cells)
     Console(width=None if Console().is_terminal else 200).print(table)
     print(f"Saved in {folder}")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from rich.table import Table
 from continual_jax import experiment
 from continual_jax.devices import join_hosts
 from continual_jax.method import Method
-from continual_jax.saving import saved_config
 from continual_jax.settings import BACKBONES, SCENARIOS, Config, fields, parse
-from continual_jax.store import Store
+from continual_jax.storage.models import saved_config
+from continual_jax.storage.store import Store
 from continual_launch.command import CACHE, run_command
 
 FLAGS = flags.FLAGS
@@ -36,7 +37,9 @@ flags.DEFINE_bool("distributed", False, "Joins the hosts of a Slurm job, an MPI 
 flags.DEFINE_string("coordinator", None, "ADDRESS:PORT of host 0, to join hosts that have no such manager.")
 flags.DEFINE_integer("num_hosts", None, "With --coordinator, the number of hosts.")
 flags.DEFINE_integer("host_index", None, "With --coordinator, this host's number, from 0.")
-flags.DEFINE_bool("settings", False, "Lists what --config.NAME=VALUE can set, with the values for this run.")
+flags.DEFINE_bool(
+    "settings", False, "Lists what --config.NAME=VALUE can set, with this run's values, as a --flagfile."
+)
 
 _SHORTHANDS = {
     "scenario": "stream.scenario",
@@ -82,12 +85,13 @@ def run_training(
             join_hosts(*hosts)
         if FLAGS.settings:
             config = configure(method())
+            print(f"--preset={config.preset}")
             for (name, field), value in zip(fields(type(config)), config.flat().values(), strict=True):
-                print(f"--config.{name}={value}\n    {field.metadata['description']}")
+                print(f"# {field.metadata['description']}\n--config.{name}={value}")
         elif action:
             action(method())
         else:
-            _print_results(train(method(), configure(method()), FLAGS.workdir))
+            print_results(train(method(), configure(method()), FLAGS.workdir))
 
     run_command(main, usage, define_config)
 
@@ -125,12 +129,23 @@ def train(method: type[Method], config: Config, workdir: epath.PathLike | None) 
         )
 
 
-def _print_results(results: dict[str, Any]) -> None:
-    table = Table(results["method"], "")
+def print_results(results: dict[str, Any]) -> None:
+    tested, untested = (
+        [label for label, _ in results.get("tested_classes", [])],
+        results.get("untested_classes", []),
+    )
+    tasks, table = len(results["test_sizes"]) - 1, Table(results["method"], "", "")
+    samples, classes = sum(results["test_sizes"]), len(tested) + len(untested)
+    notes = {"accuracy": f"{samples:,} samples, of {len(tested)} of {classes} classes"}
+    notes["forgetting"] = f"{results.get('forgetting_tasks', tasks)} of {tasks} earlier tasks"
     for key, title in _FIGURES.items():
-        if results[key] is not None:
-            table.add_row(title, f"{results[key]:.2%}")
+        table.add_row(
+            title, *(["not measured"] if results[key] is None else [f"{results[key]:.2%}", notes.get(key)])
+        )
     table.add_row("Components", str(results["num_components"]))
     table.add_row("Seconds", f"{results['seconds']:.1f}")
     Console().print(table)
+    if tested and untested:
+        for title, labels in [("Tested", tested), ("Not tested", untested)]:
+            print(f"{title}: {textwrap.shorten(', '.join(map(repr, labels)), 200, placeholder=' and more')}")
     print(f"Saved in {results['workdir']}")

@@ -214,7 +214,7 @@ def _absorb(
             0
         ]
         rest = jax.tree.map(
-            lambda column: jnp.concatenate([column[size:], 0 * column[:size]]), retired.columns
+            lambda column: jnp.concatenate([column[size:], jnp.zeros_like(column[:size])]), retired.columns
         )
         return rest._replace(size=jnp.maximum(retired.size - size, 0)), pool, False
 

@@ -12,7 +12,7 @@ from continual_jax.backbones.extraction import host_features
 from continual_jax.data import Dataset
 from continual_jax.model import Model
 from continual_jax.numerics.trees import as_dictionaries, digest
-from continual_jax.saving import model_parts
+from continual_jax.storage.models import model_parts
 from gkde_jax import GKDE, GKDEClassifier
 from oddl_jax import ODDL, ODDLClassifier
 

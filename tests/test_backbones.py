@@ -1,8 +1,10 @@
 import functools
+import re
 
 import numpy as np
 import pytest
 from helpers import features
+from sklearn.datasets import load_digits
 
 from continual_jax.backbones import Backbone
 from continual_jax.data.checks import as_inputs
@@ -50,3 +52,66 @@ def test_the_pixels_type_and_layout_have_no_effect(name):
 def test_only_the_start_of_the_stream_is_used():
     x = np.resize(PIXELS, (600, 12, 14, 3))
     np.testing.assert_array_equal(extractor(x)(PIXELS), extractor(np.r_[x[:500], 255 - x[500:]])(PIXELS))
+
+
+DIGITS = load_digits().images[:200, ..., None] / 16
+SCALES = {
+    "bytes": np.uint8(DIGITS * 255),
+    "words": np.uint16(DIGITS * 65535),
+    "0 to 1": DIGITS,
+    "0 to 255": np.float32(DIGITS * 255),
+    "0 to 255, int": np.int64(DIGITS * 255),
+    "0 to 255, uint16": np.uint16(DIGITS * 255),
+    "0 to 65535": DIGITS * 65535,
+    "12 bits": np.uint16(DIGITS * 4095),
+    "0 to 16": DIGITS * 16,
+    "divided twice": DIGITS / 255,
+    "standardised": (DIGITS - DIGITS.mean()) / DIGITS.std(),
+    "-1 to 1": 2 * DIGITS - 1,
+    "Hounsfield": np.int16(DIGITS * 1100 - 1000),
+}
+USUAL = ["bytes", "words", "0 to 1", "0 to 255"]
+
+
+@pytest.mark.parametrize("first", SCALES)
+def test_every_pairing_of_scales_is_right_or_refused(first):
+    backbone, accepted = fitted(SCALES[first], name="identity", center=False), set()
+    expected = features(backbone, SCALES[first])
+    for second, x in SCALES.items():
+        try:
+            got = features(backbone, x)
+        except ValueError as error:
+            assert re.search("ran from about .+ to .+ run from .+ to ", str(error))  # noqa: PT017
+        else:
+            np.testing.assert_allclose(got, expected, atol=5e-3, err_msg=second)
+            accepted.add(second)
+    assert accepted >= {first, *(USUAL if first == "bytes" else USUAL[:2] if first in USUAL else [])}
+    for image in [*SCALES[first], 0 * SCALES[first][0]]:
+        features(backbone, image[None])
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("0 to 255", "0 to 1"),
+        ("0 to 1", "0 to 255"),
+        ("standardised", "0 to 1"),
+        ("bytes", "standardised"),
+        ("-1 to 1", "bytes"),
+    ],
+)
+def test_one_image_on_another_scale_is_refused(first, second):
+    with pytest.raises(ValueError, match="ran from about"):
+        features(fitted(SCALES[first], name="identity"), SCALES[second][:1])
+
+
+def test_stray_pixels_and_noise_do_not_change_the_scale_and_white_overrides_it():
+    x = SCALES["0 to 255"].copy()
+    x[0, 0, 0], x[1, 0, 0] = -0.5, 900
+    backbone = fitted(x, name="identity", center=False)
+    np.testing.assert_allclose(features(backbone, SCALES["bytes"]), DIGITS.reshape(200, -1), atol=5e-3)
+    noisy = DIGITS + np.random.default_rng(0).normal(0, 0.15, DIGITS.shape)
+    np.testing.assert_allclose(
+        features(fitted(DIGITS, name="identity", center=False), noisy), noisy.reshape(200, -1), atol=1e-6
+    )
+    assert features(fitted(x, name="identity", center=False, white=4), DIGITS).max() == 0.25

@@ -7,8 +7,8 @@ from sklearn.neighbors import NearestCentroid
 
 from continual_jax.baselines import BASELINES
 from continual_jax.model import Model
-from continual_jax.saving import load_model, save_model
-from continual_jax.store import Store
+from continual_jax.storage.models import load_model, save_model
+from continual_jax.storage.store import Store
 
 NETWORK = {"hidden": 32, "learning_rate": 0.01}
 SMALL = {

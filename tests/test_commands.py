@@ -49,7 +49,7 @@ def test_a_run_writes_its_results(arguments, folder, tmp_path):
         ("--config.bandwith=1", "bandwith"),
         ("--config.pool.sharpness=-1", "sharpness must be greater than 0"),
         ("--config.bandwidth=1", "bandwidth: it belongs to preset=paper"),
-        ("--config.epochs=many", "epochs"),
+        ("--config.seed=many", "seed must be of type int"),
         ("--dataset=absent.npz", "absent.npz does not exist"),
         ("--dataset={}/short.npz", "480 samples but 479 labels"),
         ("--num_tasks=11", "11 tasks"),
@@ -68,7 +68,17 @@ def test_help_is_short_and_leads_with_an_example():
     lines = command("oddl-train", "--help").stdout.splitlines()
     assert "oddl-train --dataset" in lines[2]
     assert len(lines) < 25
-    assert "--config.threshold=0.2" in command("oddl-train", "--preset=paper", "--settings").stdout
+
+
+def test_the_printed_settings_are_accepted_back(tmp_path):
+    settings = command("oddl-train", "--preset=paper", "--noconfig.backbone.augment", "--settings").stdout
+    assert {
+        "--config.threshold=0.2",
+        "--config.backbone.augment=False",
+        "--config.stream.num_tasks=None",
+    } < set(settings.splitlines())
+    (tmp_path / "flags").write_text(settings)
+    assert command("oddl-train", f"--flagfile={tmp_path}/flags", "--settings").stdout == settings
 
 
 def test_importing_the_mathematics_is_light():
@@ -87,7 +97,7 @@ NAMES = ["007", "=cmd|x", "<img src=x onerror=f()>", "$\\bad$ é"]
 
 
 def rows_of(path):
-    with open(path, newline="", encoding="utf-8") as file:
+    with open(path, newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

@@ -68,6 +68,7 @@ def test_the_predictor_is_a_traceable_pytree_in_the_order_of_the_classes(variant
     model = classifier(variant).fit(X[OLD], names[Y[OLD]]).partial_fit(X[NEW], names[Y[NEW]])
     predictor, x, expected = model.predictor_, DATA.x_test[:16], model.predict_proba(DATA.x_test[:16])
     model.partial_fit(X[:300], ["g"] * 300)
+    assert jax.eval_shape(lambda x: model.predictor_.log_proba(x), x).shape == (16, 7)
 
     def log_proba_and_slope(predictor, sample):
         return predictor.log_proba(sample), jax.grad(lambda x: predictor.log_proba(x[None])[0, 1])(sample)

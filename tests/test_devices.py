@@ -16,8 +16,8 @@ from sklearn.datasets import load_digits
 
 from continual_jax import devices
 from continual_jax.data import load_dataset
-from continual_jax.saving import load_model
-from continual_jax.store import Store
+from continual_jax.storage.models import load_model
+from continual_jax.storage.store import Store
 from gkde_jax import GKDE
 from oddl_jax import ODDL
 

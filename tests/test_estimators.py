@@ -5,12 +5,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import VARIANTS, blobs, classifier, contains_a_sample, features, saved_digest
-from sklearn.metrics import roc_auc_score
+from scipy import sparse
+from sklearn.metrics import get_scorer, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from continual_jax.store import Store
+from continual_jax.storage.store import Store
 from gkde_jax import GKDEClassifier
 from oddl_jax import ODDLClassifier
 
@@ -178,3 +179,104 @@ def test_a_module_as_the_backbone(variant, tmp_path):
     assert type(model).load(tmp_path, module).score(DATA.x_test, DATA.y_test) > 0.9
     if variant == "gkde":
         np.testing.assert_allclose(features(model.model_.backbone, X), module.apply(variables, X), atol=1e-5)
+
+
+def test_an_export_has_no_two_sums_that_differ_by_a_sample(tmp_path):
+    # One sample of class 0 comes late, and alone in a new component.
+    order = np.argsort(Y, kind="stable")
+    x, y = np.r_[X[order], DATA.x_test[:1] + 30], np.r_[Y[order], 0]
+    model = classifier("oddl").fit(x, y)
+    model.export(tmp_path)
+    manifest, parts = Store(tmp_path).load()
+    prototypes, groups = (
+        parts["state"]["state"]["router"]["prototypes"],
+        parts["state"]["state"]["summary"]["groups"],
+    )
+    assert not manifest["holds_raw_samples"]
+    assert model.model_.state.router.prototypes.size > 0
+    assert groups["mass"].sum() == len(y)
+    for name in ("mass", "means"):
+        np.testing.assert_array_equal(prototypes[name], groups[name][: len(prototypes[name])])
+
+
+@DEFAULTS
+@pytest.mark.parametrize(
+    ("size", "copies", "weight", "raw"),
+    [(2, 1, 1, True), (9, 1, 1, True), (10, 1, 1, False), (1, 40, 1, True), (30, 1, 99, True)],
+)
+def test_an_export_says_when_it_cannot_hide_a_sample(variant, size, copies, weight, raw, tmp_path):
+    rows = np.r_[np.flatnonzero(Y > 0), np.flatnonzero(Y == 0)[:size].repeat(copies)]
+    classifier(variant).fit(X[rows], Y[rows], np.r_[np.ones(len(rows) - 1), weight]).export(tmp_path)
+    assert Store(tmp_path).manifest()["holds_raw_samples"] == raw
+
+
+def test_sparse_input_is_refused_before_it_is_made_dense(monkeypatch):
+    model = GKDEClassifier().fit(X, Y)
+    monkeypatch.setattr(
+        sparse.csr_array, "toarray", lambda x: np.zeros(x.shape) if x.shape[0] == 1 else pytest.fail("dense")
+    )
+    for learn, shape, message in [
+        (GKDEClassifier().fit, (2000, 2**20), "1,048,576 features are past"),
+        (GKDEClassifier().fit, (2000, 2**18), "262,144 features are past"),
+        (GKDEClassifier().fit, (10**6, 2**11), "cells of a sparse matrix"),
+        (model.partial_fit, (2000, 2**20), "expecting 12 features"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            learn(sparse.csr_array(shape), np.arange(shape[0]) % 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (np.uint64([2**62, 2**62 + 1]), np.int64([2**62 + 1, -1]), [-1, 2**62, 2**62 + 1]),
+        (np.uint64([2**63, 2**63 + 1]), np.int64([5, 7]), [5, 7, 2**63, 2**63 + 1]),
+        (np.int64([2**62, 2**62 + 1]), np.float32([1, 2]), [1, 2, 2**62, 2**62 + 1]),
+        (np.array(["e\u0301", "b"]), np.array(["\xe9", "c"]), ["b", "c", "e\u0301"]),
+        (np.array(["a", "b"], np.dtypes.StringDType()), np.array(["b", "long"], object), ["a", "b", "long"]),
+    ],
+)
+def test_labels_keep_their_identity(first, second, expected, tmp_path):
+    model = GKDEClassifier().fit(X[Y < 2], first[Y[Y < 2]]).partial_fit(X[Y > 3], second[Y[Y > 3] - 4])
+    model.save(tmp_path)
+    assert GKDEClassifier.load(tmp_path).classes_.tolist() == expected
+    assert model.score(X[Y > 3], second[Y[Y > 3] - 4]) > 0.97
+
+
+def test_labels_that_no_type_holds_are_refused():
+    with pytest.raises(ValueError, match="no integer type"):
+        GKDEClassifier().fit(X[:2], np.uint64([2**63, 1])).partial_fit(X[:1], [-1])
+
+
+@ALL
+def test_declared_classes_have_columns_before_they_have_samples(variant):
+    model = classifier(variant).partial_fit(X[Y % 3 == 1], Y[Y % 3 == 1], classes=np.arange(6))
+    assert model.classes_.tolist() == list(range(6))
+    assert model.predict_proba(X).any(0).tolist() == [False, True, False] * 2
+    assert np.isfinite(model.predictor_.log_proba(X[:2])[0]).tolist() == [False, True, False] * 2
+    assert np.isfinite(get_scorer("neg_log_loss")(model, X, Y))
+
+
+def test_settings_cannot_change_while_a_model_learns():
+    model = GKDEClassifier().partial_fit(X, Y).set_params(config={"pool.ridge": 0.3}).partial_fit(X, Y)
+    for change, name in [
+        ({"config": {"pool.ridge": 1}}, "pool.ridge"),
+        ({"preset": "paper", "config": None}, "preset"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} has changed"):
+            model.set_params(**change).partial_fit(X, Y)
+
+
+@ALL
+def test_a_callers_jax_settings_have_no_effect(variant, tmp_path):
+    expected = classifier(variant).fit(X, Y).predict_proba(X[:16])
+    with jax.numpy_rank_promotion("raise"), jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+        classifier(variant).fit(X, Y).save(tmp_path)
+        model = type(classifier(variant)).load(tmp_path)
+        np.testing.assert_array_equal(model.predict_proba(X[:16]), expected)
+        log_proba = jax.jit(lambda predictor, x: predictor.log_proba(x))(model.predictor_, X[:16])
+    np.testing.assert_allclose(np.exp(log_proba), expected, atol=1e-4)
+
+
+def test_a_small_fit_leaves_no_sample_waiting():
+    data = blobs(size=12)
+    assert not GKDEClassifier().fit(data.x_train, data.y_train).holds_raw_samples_

@@ -32,3 +32,8 @@ def test_the_theory_examples(capsys):
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/theory.md").read_text(), re.DOTALL):
         exec(code, {})
     assert capsys.readouterr().out.startswith("0.5 0.5\n[-0.00159")
+
+
+def test_the_architecture_example(capsys):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1], {})
+    assert float(capsys.readouterr().out) > 0.95

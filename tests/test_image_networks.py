@@ -5,20 +5,26 @@ comparison is also made live, and running this file as a script writes the fixtu
 """
 
 import importlib.util
+import json
+import re
 import sqlite3
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from continual_jax.backbones import Backbone
-from continual_jax.backbones.catalogue import choose_backbone
+from continual_jax.backbones import Backbone, cache
+from continual_jax.backbones.catalogue import build_network, choose_backbone
 from continual_jax.backbones.extraction import host_features
-from continual_jax.backbones.vision import RECIPES, crop_and_flip
+from continual_jax.backbones.publisher import Conventions, read_conventions
+from continual_jax.backbones.vision import RECIPES, Recipe, crop_and_flip
 from continual_jax.backbones.weights import locate_weights
-from continual_jax.settings import Config
+from continual_jax.data.folders import open_images
+from continual_jax.settings import BackboneConfig, Config
 from gkde_jax import GKDEClassifier, GKDEConfig
 from oddl_jax import ODDLClassifier
 
@@ -62,8 +68,7 @@ def pytorch_features(name, side):
 
 
 def assert_close(name, side, expected):
-    with jax.default_matmul_precision("highest"):
-        got = backbone(name, images(side), image_size=side)(images(side))
+    got = backbone(name, images(side), image_size=side)(images(side))
     assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(expected)
 
 
@@ -78,10 +83,14 @@ def test_features_match_pytorch(name, side):
     assert_close(name, side, pytorch_features(name, side))
 
 
+def usual_weights(name):
+    return locate_weights(RECIPES[name].repository, RECIPES[name].revision, configs=True)[0]
+
+
 @pytest.fixture
 def weights(tmp_path):
     """A local copy of ResNet-18's weights, and a slightly different one."""
-    tensors = load_file(locate_weights(RECIPES["resnet18"].repository))
+    tensors = load_file(usual_weights("resnet18"))
     for name, factor in [("same", 1), ("other", 1.5)]:
         (tmp_path / name).mkdir()
         save_file(tensors | {"bn1.bias": tensors["bn1.bias"] * factor}, tmp_path / name / "model.safetensors")
@@ -117,6 +126,93 @@ def test_a_model_refuses_other_weights(weights):
         GKDEClassifier.load(weights / "model", weights / "other")
     with pytest.raises(ValueError, match="do not fit"):
         backbone("vit_tiny", x, weights=str(weights / "same"))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit_tiny", "vit_b16", "dinov2_small"])
+def test_the_usual_conventions_are_the_publishers(name):
+    path = usual_weights(name)
+    assert (read_conventions(path.parent), path.parent.name) == (
+        RECIPES[name].conventions,
+        RECIPES[name].revision,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"), [("resnet18", "layer1.2.conv1.weight"), ("vit_tiny", "reg_token")]
+)
+def test_weights_with_tensors_left_over_are_refused(name, extra, tmp_path):
+    save_file(
+        load_file(usual_weights(name)) | {extra: np.ones(3, np.float32)}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match=f"another network: this backbone has no {extra.replace('.', '_')}"):
+        backbone(name, images(32), image_size=32, weights=str(tmp_path))
+
+
+def test_other_weights_bring_their_own_conventions_which_the_model_keeps(tmp_path):
+    tensors = load_file(usual_weights("vit_tiny"))
+    save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "model.safetensors")
+    config, x = (
+        Config.create(overrides={"backbone.name": "vit_tiny", "backbone.weights": str(tmp_path)}),
+        images(32),
+    )
+    with pytest.raises(ValueError, match="has no config"):
+        Backbone.fit(config, x)
+    (tmp_path / "config.json").write_text(
+        json.dumps({"pretrained_cfg": {"mean": [0.4] * 3, "std": [0.2] * 3}})
+    )
+    fitted = Backbone.fit(config, x)
+    (tmp_path / "config.json").unlink()
+    restored = Backbone.restore(fitted.config, fitted.shape, fitted.record, None)
+    assert (
+        restored.network.conventions
+        == fitted.network.conventions
+        == Conventions((0.4,) * 3, (0.2,) * 3, 0.875)
+    )
+
+
+class Pixels(nn.Module):
+    dtype: object = None
+
+    def __call__(self, x, train):
+        return x
+
+
+@pytest.mark.parametrize("squash", [False, True])
+def test_an_oblong_image_keeps_its_ends_only_if_the_publisher_squashes(squash, monkeypatch, tmp_path):
+    image = np.zeros((16, 64, 3), np.uint8)
+    image[:, :16] = 255
+    monkeypatch.setitem(RECIPES, "vit_b16", Recipe(Pixels(), Conventions((0,) * 3, (1,) * 3, squash=squash)))
+    network = build_network(BackboneConfig("vit_b16", image_size=16), image.shape, None)
+    Image.fromarray(image).save(tmp_path / "a.png")
+    files = Backbone(None, None, None, network, None, None).view(
+        open_images([tmp_path / "a.png"], (16, 16, 3))
+    )
+    for seen in (network.apply({}, image[None] / 255), np.asarray(files) / 255):
+        assert seen.mean() == pytest.approx(0.25 * squash, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["slim_resnet18", "vit_tiny"])
+def test_float32_is_asked_for_in_every_product(name):
+    network, x = (
+        build_network(BackboneConfig(name, image_size=16), (16, 16, 3), None),
+        np.zeros((1, 16, 16, 3)),
+    )
+    variables = jax.eval_shape(network.init, jax.random.key(0), x)
+    text = jax.jit(jax.grad(lambda variables: network.apply(variables, x).sum())).lower(variables).as_text()
+    products = [
+        line for line in text.splitlines() if re.search(r"stablehlo\.(dot_general|convolution)", line)
+    ]
+    assert len(products) > 20
+    assert all("HIGHEST" in line for line in products)
+
+
+def test_the_feature_cache_is_capped(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_FEATURE_CACHE", 200_000)
+    rows = np.arange(400 * 512, dtype=np.float32).reshape(20, 20, 512)
+    for identity, x in zip("a" * 5 + "b" * 5 + "c" * 10, rows, strict=True):
+        np.testing.assert_array_equal(cache.cached_rows(tmp_path, identity, x, lambda x: x), x)
+        assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 200_000
+    cache.cached_rows(tmp_path, "c", rows[-1], pytest.fail)
 
 
 def test_bfloat16_stays_close():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import VARIANTS, blobs, command, command_line, save_npz
 
-from continual_jax.store import Store
+from continual_jax.storage.store import Store
 
 KILLS = int(os.environ.get("KILLS", 2))
 

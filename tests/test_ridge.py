@@ -6,8 +6,8 @@ from scipy.spatial.distance import cdist
 
 from continual_jax.data import Dataset
 from continual_jax.numerics.batching import pad_rows
-from continual_jax.numerics.moments import Groups
-from continual_jax.saving import model_parts
+from continual_jax.numerics.moments import Groups, Ranges
+from continual_jax.storage.models import model_parts
 from gkde_jax import GKDE, GKDEConfig, PoolConfig, kde_log_density
 from gkde_jax.ridge import summary as summaries
 from gkde_jax.ridge.ward import merge_neighbours
@@ -157,7 +157,15 @@ def test_names_units_and_origins_do_not_change_the_result(variant):
 def test_one_wild_sample_does_not_poison_the_model(variant, value):
     data = blobs(size=200)
     data.x_train[5] = value
-    assert accuracy(trained(variant, data, TASKS), data) > 0.8
+    assert accuracy(trained(variant, data, TASKS), data) > 0.97
+
+
+def test_only_rare_and_far_values_are_tamed():
+    x = np.tile(np.linspace(0, 1, 100, dtype=np.float32)[:, None], 5)
+    x[0, 0], x[1, 1], x[2, 2], x[:30, 3], x[:, 4] = 9999, -999, 5, 9999, np.arange(100) == 7
+    expected = x.copy()
+    expected[0, 0], expected[1, 1] = 1, 0
+    np.testing.assert_array_equal(Ranges.empty(5).tame(x, np.ones(100, np.float32)), expected)
 
 
 def test_learns_classes_that_no_plane_separates():

@@ -1,15 +1,18 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import numpy as np
 import pytest
 from helpers import VARIANTS, blobs, classifier, configure, features
 
-from continual_jax import store
 from continual_jax.experiment import run
+from continual_jax.storage import files, parts, store
+from continual_jax.storage.models import save_model
 from gkde_jax import GKDEClassifier
 from oddl_jax import ODDLClassifier
 
@@ -67,7 +70,9 @@ def test_a_full_disk_leaves_the_old_model(saved, monkeypatch, failing):
 
     model = task(GKDEClassifier.load(saved), 2)
     with monkeypatch.context() as patch:
-        patch.setattr(*((store.ocp.Checkpointer, "save") if failing == "part" else (store.os, "fsync")), full)
+        patch.setattr(
+            *((parts.ocp.Checkpointer, "save") if failing == "part" else (store, "write_text")), full
+        )
         with pytest.raises(OSError, match="No space"):
             model.save(saved)
     assert len(GKDEClassifier.load(saved).classes_) == 4
@@ -119,6 +124,7 @@ def test_a_moved_model_loads_on_four_devices_but_cannot_be_saved_while_locked(sa
     script = f"""
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 4)
+from continual_jax.storage.models import save_model
 from gkde_jax import GKDEClassifier
 model = GKDEClassifier.load({str(moved)!r})
 print(model.predict(3 * np.eye(12)).tolist())
@@ -151,3 +157,95 @@ def test_format_1_keeps_its_patch_features():
     expected = np.load(folder / "patches.npz")
     got = features(GKDEClassifier.load(folder / "patches").model_.backbone, expected["x"])
     np.testing.assert_allclose(got, expected["features"], atol=2e-3)
+
+
+class Dotted(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(12, name="layer1.0")(x) + self.param("a/b [0]", lambda _: np.zeros((0, 12))).sum(0)
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "[old] models/a", "back\\slash", "a*b? é%20", "x.__lock"])
+def test_any_folder_and_any_layer_name_can_be_saved_again_and_loaded(name, tmp_path):
+    model = task(GKDEClassifier(backbone=Dotted()), 0)
+    model.save(tmp_path / name)
+    task(model, 1).save(tmp_path / name)
+    loaded = GKDEClassifier.load(tmp_path / name, Dotted())
+    np.testing.assert_array_equal(loaded.predict_proba(DATA.x_test), model.predict_proba(DATA.x_test))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_part_that_does_not_read_back_changes_no_saved_model(saved, monkeypatch):
+    model, save = task(GKDEClassifier.load(saved), 2), parts.ocp.Checkpointer.save
+    monkeypatch.setattr(
+        parts.ocp.Checkpointer, "save", lambda self, path, packed: save(self, path, {"0": np.ones(1)})
+    )
+    with pytest.raises(OSError, match="the save failed"):
+        model.save(saved)
+    assert len(GKDEClassifier.load(saved).classes_) == 4
+
+
+def test_a_live_part_outlasts_a_passing_error_and_a_damaged_one_is_mended(saved, monkeypatch):
+    def failing(*_):
+        raise OSError(5, "Input/output error")
+
+    model = GKDEClassifier.load(saved)
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.ocp.Checkpointer, "restore", failing)
+        with pytest.raises(OSError, match="the save failed"):
+            model.save(saved)
+    assert len(GKDEClassifier.load(saved).classes_) == 4
+    for _ in range(2):
+        shutil.rmtree(saved / "parts" / store.Store(saved).manifest()["parts"]["state"] / "ocdbt.process_0")
+        model.save(saved)
+        assert len(GKDEClassifier.load(saved).classes_) == 4
+
+
+def test_new_files_are_on_the_disk_before_the_manifest_moves_and_that_before_old_ones_go(saved, monkeypatch):
+    model, old, synced = task(GKDEClassifier.load(saved), 2), set(saved.glob("parts/*")), {}
+    manifest = (saved / "manifest.json").read_text()
+
+    def note(descriptor):
+        moved = (saved / "manifest.json").read_text() != manifest
+        synced.setdefault((os.fstat(descriptor).st_ino, moved), all(path.exists() for path in old))
+
+    monkeypatch.setattr(files.os, "fsync", note)
+    model.save(saved)
+    new = [path for part in set(saved.glob("parts/*")) - old for path in (part, *part.rglob("*"))]
+    assert len(new) > 10
+    assert all(synced[path.stat().st_ino, False] for path in [*new, saved / "parts", saved / "manifest.json"])
+    assert synced[saved.stat().st_ino, True]
+
+
+def test_a_load_that_a_save_overtakes_gets_one_whole_version(saved, monkeypatch):
+    models = [GKDEClassifier.load(saved), task(GKDEClassifier.load(saved), 2)]
+    pending, read = [models[1], models[0], models[1]], store.read_part
+
+    def overtaken(path):
+        if path.name.startswith("predictor") and pending:
+            save_model(pending.pop().model_, store.Store(saved))
+        return read(path)
+
+    monkeypatch.setattr(store, "read_part", overtaken)
+    loaded = GKDEClassifier.load(saved)
+    np.testing.assert_array_equal(loaded.predict_proba(DATA.x_test), models[1].predict_proba(DATA.x_test))
+    assert not pending
+
+
+def test_a_save_over_anothers_newer_save_is_refused(saved):
+    first, second = task(GKDEClassifier.load(saved), 2), task(GKDEClassifier.load(saved), 0)
+    first.save(saved)
+    for write in (second.save, second.export):
+        with pytest.raises(ValueError, match="has been saved to since"):
+            write(saved / ".." / saved.name)
+    task(first, 1).save(saved)
+    assert len(GKDEClassifier.load(saved).classes_) == 6
+    second.fit(DATA.x_train, DATA.y_train % 2).save(saved)
+
+
+def test_a_cache_loses_its_least_recently_used_files(tmp_path):
+    for age, name in enumerate(["b-cache", "c-cache", "a-cache", "notes"]):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (9 - age, 9 - age))
+    files.trim_cache(tmp_path, "*-cache", 250)
+    assert {path.name for path in tmp_path.iterdir()} == {"b-cache", "c-cache", "notes"}

@@ -84,5 +84,7 @@ def test_the_three_accuracies_by_hand():
 
 def test_forgetting_by_hand():
     matrix = np.array([[0.8, np.nan, np.nan], [0.9, 0.7, np.nan], [0.5, 0.8, 0.1]])
-    assert metrics.forgetting(matrix) == pytest.approx((0.4 - 0.1) / 2)
-    assert metrics.forgetting(matrix[:1, :1]) == 0
+    assert metrics.forgetting(matrix) == pytest.approx([0.4, -0.1])
+    assert not metrics.forgetting(matrix[:1, :1]).size
+    matrix[:2] = np.nan
+    assert not metrics.forgetting(matrix).size

@@ -23,7 +23,7 @@ from continual_jax.numerics.trees import digest
 from continual_jax.run.scalars import read_scalars
 from continual_jax.run.streams import make_stream
 from continual_jax.settings import Config
-from continual_jax.store import write_text
+from continual_jax.storage.files import write_text
 from continual_launch.methods import METHODS
 
 Record = dict[str, Any]

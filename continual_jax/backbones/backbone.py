@@ -1,6 +1,7 @@
 """A fitted backbone: how it is made, applied and saved."""
 
 import dataclasses
+import json
 import math
 from typing import Any
 
@@ -9,11 +10,16 @@ import jax
 import numpy as np
 from flax import struct
 
-from continual_jax.backbones import patches, pixels
+from continual_jax.backbones import patches
 from continual_jax.backbones.catalogue import Function, build_network, choose_backbone, weights_source
-from continual_jax.backbones.weights import load_weights, weights_hash
+from continual_jax.backbones.pixels import PixelScale, Spread
+from continual_jax.backbones.publisher import Conventions, read_conventions
+from continual_jax.backbones.vision import RECIPES, ImageNetwork
+from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
+from continual_jax.data.images import Images
 from continual_jax.devices import replicate
 from continual_jax.numerics import Array, PyTree
+from continual_jax.numerics.trees import as_dictionaries
 from continual_jax.settings import BackboneConfig, Config
 
 #: How many of the stream's first samples a backbone is fitted on.
@@ -29,7 +35,7 @@ class Backbone(struct.PyTreeNode):
       dimension: the length of a feature vector.
       network: what `catalogue.build_network` gave.
       variables: the network's arrays, on the device.
-      record: what is saved. Of pretrained weights that is a hash, and of a custom backbone also one output.
+      record: what is saved. Of pretrained weights that is a hash, their conventions and their revision.
     """
 
     config: BackboneConfig = struct.field(pytree_node=False)
@@ -45,8 +51,11 @@ class Backbone(struct.PyTreeNode):
         x, shape = x[:FITTING_SAMPLES], x.shape[1:]
         config = dataclasses.replace(recipe.backbone, name=choose_backbone(shape, recipe))
         custom, given = custom if isinstance(custom, tuple) else (custom, None)
-        network, record = build_network(config, shape, custom), {"white": pixels.fit_white(x)}
-        x = np.asarray(pixels.scaled(x, record["white"]))
+        record: PyTree = {}
+        network = build_network(config, shape, custom)
+        if len(shape) == 3:
+            record["pixels"] = scale = PixelScale.fit(x, config.white, stretch=config.name != "custom")
+            x = np.asarray(scale.apply(x))
         if config.name == "patches":
             record["patches"] = patches.fit(x, config, recipe.seed)
         elif network is None and config.center:
@@ -58,7 +67,7 @@ class Backbone(struct.PyTreeNode):
             record["network"] = jax.device_get(
                 jax.jit(network.init)(jax.random.key(recipe.seed), _probe(shape))
             )
-        return cls.restore(config, shape, record, custom)
+        return cls.restore(config, shape, as_dictionaries(record), custom)
 
     @classmethod
     def restore(
@@ -72,11 +81,7 @@ class Backbone(struct.PyTreeNode):
             math.prod(shape),
         )
         if source := weights_source(config):
-            variables = load_weights(source, jax.eval_shape(network.init, jax.random.key(0), probe))
-            found = weights_hash(variables)
-            record = {"weights": found} | record
-            if not np.array_equal(found, record["weights"]):
-                raise ValueError(f"the weights in {source} are not the ones that the model was trained with")
+            network, variables, record = _pretrained(network, source, record, probe)
         if config.name == "custom":
             got = np.asarray(network.apply(variables, probe))
             record = {"probe": got} | record
@@ -109,11 +114,27 @@ class Backbone(struct.PyTreeNode):
         """Whether the features are an image's pixels, from 0 to 1."""
         return len(self.shape) == 3 and self.passes_through and "origin" not in self.record
 
-    def prepare(self, x: Array) -> Array:
-        """The network's inputs, or the features if it `passes_through`. NumPy stays on the host."""
+    @property
+    def pixels(self) -> PixelScale | None:
+        saved = self.record.get("pixels")
+        return saved and PixelScale(**saved | {"first": Spread(**saved["first"])})
+
+    def view(self, x: Any) -> Any:
+        """Image files as this backbone wants them decoded. Anything else is returned as it is."""
+        squash = isinstance(self.network, ImageNetwork) and self.network.conventions.squash
+        return dataclasses.replace(x, squash=squash) if isinstance(x, Images) else x
+
+    def checked(self, x: Any) -> Any:
+        """Refuses inputs of another shape, or images on another scale. Traced values cannot be checked."""
         if x.shape[1:] != self.shape:
             raise ValueError(f"the model takes samples of shape {self.shape}, got {x.shape[1:]}")
-        x = pixels.scaled(x, self.record["white"])
+        if self.pixels and not any(isinstance(a, jax.core.Tracer) for a in (x, self.pixels.whites)):
+            self.pixels.check(np.asarray(x))
+        return x
+
+    def prepare(self, x: Array) -> Array:
+        """The network's inputs, or the features if it `passes_through`. NumPy stays on the host."""
+        x = self.pixels.apply(x) if self.pixels else x
         if self.passes_through:
             # Subtracting before the cast keeps the digits of float64 data that lies far from the origin.
             x = (
@@ -126,7 +147,34 @@ class Backbone(struct.PyTreeNode):
 
     def apply(self, x: Array) -> Array:
         """`[N,D]` float32 features. It is traceable, unless a custom function is not."""
-        return self.prepare(x) if self.passes_through else self.network.apply(self.variables, self.prepare(x))
+        x = self.prepare(self.checked(x))
+        return x if self.passes_through else self.network.apply(self.variables, x)
+
+
+def _pretrained(network: ImageNetwork, source: str, record: PyTree, probe: np.ndarray) -> tuple[Any, ...]:
+    """The network with its publisher's conventions, its variables, and a record that pins both."""
+    recipe, known = RECIPES[network.recipe], "publisher" in record
+    usual = source == recipe.repository
+    saved, revision = json.loads(record["publisher"].tobytes()) if known else (None, recipe.revision * usual)
+    path, revision = locate_weights(source, revision, configs=not (known or usual))
+    variables = load_weights(path, jax.eval_shape(network.init, jax.random.key(0), probe))
+    found = weights_hash(variables)
+    if not np.array_equal(found, record.get("weights", found)):
+        raise ValueError(f"the weights in {source} are not the ones that the model was trained with")
+    conventions = Conventions.from_list(saved) if saved else None if usual else read_conventions(path.parent)
+    if conventions is None and recipe.weights_hash not in (b"", found.tobytes()):
+        raise ValueError(
+            f"publishers of {network.recipe} scale images differently, and {path.parent} has no config: "
+            "put timm's config.json or transformers' preprocessor_config.json beside the weights"
+        )
+    conventions = conventions or recipe.conventions
+    record = {"weights": found, "publisher": encode([conventions, revision])} | record
+    return network.clone(conventions=conventions), variables, record
+
+
+def encode(value: Any) -> np.ndarray:
+    """JSON as an array, which a part can hold."""
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def _probe(shape: tuple[int, ...]) -> np.ndarray:

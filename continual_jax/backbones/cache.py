@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from continual_jax.limits import MAX_FEATURE_CACHE
+from continual_jax.storage.files import trim_cache
+
 
 def cached_rows(
     folder: str, identity: str, x: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]
@@ -34,6 +37,13 @@ def cached_rows(
                         "INSERT OR IGNORE INTO features VALUES (?, ?)",
                         [(keys[i], *found[i]) for i in missing],
                     )
+                    # The oldest rows go once the file has half the cache. A row can take twice its size.
+                    room = MAX_FEATURE_CACHE // (4 * len(found[0][0]) + 256)
+                    database.execute(
+                        "DELETE FROM features WHERE rowid <= (SELECT max(rowid) FROM features) - ?", (room,)
+                    )
+        if missing:
+            trim_cache(path.parent, "?" * len(identity) + ".sqlite", MAX_FEATURE_CACHE)
     except sqlite3.Error as error:
         raise OSError(f"cannot use the feature cache {path}, which is safe to delete: {error}") from None
     return np.stack([np.frombuffer(value, "<f4") for (value,) in found])

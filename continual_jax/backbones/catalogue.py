@@ -56,7 +56,7 @@ def build_network(config: BackboneConfig, shape: tuple[int, ...], custom: Any) -
             raise ValueError(f"the {name} backbone needs 1 or 3 channels, not {shape[2]}")
         # 84 is the side of mini-ImageNet, the largest that the slim network is published for.
         size = config.image_size or (224 if RECIPES[name].repository else min(*shape[:2], 84))
-        return ImageNetwork(name, shape, size, config.augment, config.precision)
+        return ImageNetwork(name, shape, size, RECIPES[name].conventions, config.augment, config.precision)
     if name == "custom":
         if not callable(custom):
             raise ValueError(

@@ -11,7 +11,7 @@ from continual_jax.backbones.backbone import Backbone
 from continual_jax.backbones.cache import cached_rows
 from continual_jax.backbones.catalogue import Function
 from continual_jax.backbones.vision import RECIPES
-from continual_jax.devices import on_cpu, on_first_device, parallel
+from continual_jax.devices import library_settings, on_cpu, on_first_device, parallel
 from continual_jax.limits import MAX_MAGNITUDE
 from continual_jax.nn.layers import infer
 from continual_jax.numerics import Array
@@ -20,7 +20,7 @@ from continual_jax.numerics.trees import digest
 from continual_jax.run.signals import stop_if_asked
 
 # Part of the feature cache's key: raise it when a network's arithmetic or preprocessing changes.
-_REVISION = 1
+_REVISION = 2
 # Hosts extract their shares apart from each other.
 _forward = parallel(infer, local=True)
 
@@ -33,10 +33,12 @@ def host_features(
     def extract(x: np.ndarray) -> np.ndarray:
         return np.concatenate([np.asarray(features)[:count] for features, count in _blocks(backbone, x)])
 
+    batches = map(backbone.checked, batches)
     if backbone.passes_through:
         blocks = [np.asarray(backbone.prepare(x)) for x in batches]
     elif cache_dir and backbone.config.name in RECIPES:
-        key = digest([_REVISION, repr(backbone.network), backbone.record, jax.default_backend()])
+        scale = [backbone.record["pixels"][name] for name in ("whites", "black")]
+        key = digest([_REVISION, repr(backbone.network), backbone.variables, scale, jax.default_backend()])
         blocks = [cached_rows(cache_dir, key, x, extract) for x in batches]
     else:
         blocks = [extract(x) for x in batches]
@@ -51,7 +53,7 @@ def device_features(backbone: Backbone, batches: Iterable[np.ndarray], size: int
         return jax.device_put(pad_rows(host_features(backbone, batches), size))
     features, largest = _zeros(size, backbone.dimension)
     start = 0
-    for x in batches:
+    for x in map(backbone.checked, batches):
         for block, count in _blocks(backbone, x):
             span = jax.device_put(np.array([start, count], np.int32))
             (features, largest), start = (
@@ -88,6 +90,7 @@ def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]
     threads = on_cpu() and devices == 1 and (name in RECIPES or name == "patches")
     size = min(bucket(len(x)), (128 if name == "patches" else 8) if threads else 256 * devices)
 
+    @library_settings()  # They hold for one thread only.
     def extract(start: int) -> tuple[jax.Array, int]:
         stop_if_asked()
         rows = x[start : start + size]

@@ -1,11 +1,12 @@
 """The named image networks, each with its own preprocessing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from continual_jax.backbones.publisher import Conventions
 from continual_jax.backbones.resnet import ResNet18
 from continual_jax.backbones.vit import ViT
 
@@ -14,22 +15,46 @@ _HALF = (0.5,) * 3, (0.5,) * 3
 
 
 class Recipe(NamedTuple):
-    """A network, its weights on the Hugging Face hub, and what their publisher does to an image."""
+    """A network, and its usual weights: their conventions, and their place on the Hugging Face hub.
+
+    `weights_hash` is given where publishers differ in their conventions, so that others need their config.
+    """
 
     network: nn.Module
-    repository: str | None
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    crop: float = 1.0
-    resampling: str = "cubic"
+    conventions: Conventions
+    repository: str | None = None
+    revision: str = ""
+    weights_hash: bytes = b""
 
 
 RECIPES = {
-    "resnet18": Recipe(ResNet18(), "timm/resnet18.a1_in1k", *_IMAGENET, 0.95),
-    "slim_resnet18": Recipe(ResNet18(slim=True), None, *_HALF),
-    "vit_b16": Recipe(ViT(768, 16, epsilon=1e-12), "google/vit-base-patch16-224", *_HALF, 1.0, "linear"),
-    "vit_tiny": Recipe(ViT(192, 16), "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", *_HALF, 0.9),
-    "dinov2_small": Recipe(ViT(384, 14, layer_scale=True), "facebook/dinov2-small", *_IMAGENET, 0.875),
+    "resnet18": Recipe(
+        ResNet18(),
+        Conventions(*_IMAGENET, 0.95),
+        "timm/resnet18.a1_in1k",
+        "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    ),
+    "slim_resnet18": Recipe(ResNet18(slim=True), Conventions(*_HALF)),
+    "vit_b16": Recipe(
+        ViT(768, 16),
+        Conventions(*_HALF, 1.0, "linear", squash=True, epsilon=1e-12),
+        "google/vit-base-patch16-224",
+        "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+        b"f87be3347f13b3747df3e65f",
+    ),
+    "vit_tiny": Recipe(
+        ViT(192, 16),
+        Conventions(*_HALF, 0.9),
+        "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+        "7d3afdd0cf93ad84d986eb2d6bcc5812ebd0b106",
+        b"de89bfe6bcd508f5a4e74dd2",
+    ),
+    "dinov2_small": Recipe(
+        ViT(384, 14, layer_scale=True),
+        Conventions(*_IMAGENET, 0.875),
+        "facebook/dinov2-small",
+        "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    ),
 }
 
 
@@ -39,22 +64,32 @@ class ImageNetwork(nn.Module):
     recipe: str
     shape: tuple[int, ...]
     size: int
+    conventions: Conventions
     augment: bool = False
     precision: str = "float32"
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        recipe, x = RECIPES[self.recipe], x.reshape(len(x), *self.shape)
+        network, conventions, x = (
+            RECIPES[self.recipe].network,
+            self.conventions,
+            x.reshape(len(x), *self.shape),
+        )
         if train and self.augment:
             x = crop_and_flip(self.make_rng("noise"), x)
-        # An image that must be enlarged has no margin to spare.
-        side = min(self.shape[:2])
-        side = max(round(side * recipe.crop), min(side, self.size))
-        top, left = ((n - side) // 2 for n in self.shape[:2])
-        x = x[:, top : top + side, left : left + side]
-        x = jax.image.resize(x, (len(x), self.size, self.size, x.shape[3]), recipe.resampling).clip(0, 1)
-        x = (x - jnp.array(recipe.mean, jnp.float32)) / jnp.array(recipe.std, jnp.float32)
-        return recipe.network.clone(parent=self, name="network", dtype=jnp.dtype(self.precision))(x, train)
+        for axis, length in enumerate(self.shape[:2], 1):
+            side = length if conventions.squash else min(self.shape[:2])
+            # An image that must be enlarged has no margin to spare.
+            side = max(round(side * conventions.crop), min(side, self.size))
+            x = jax.lax.slice_in_dim(x, (length - side) // 2, (length - side) // 2 + side, axis=axis)
+        x = jax.image.resize(x, (len(x), self.size, self.size, x.shape[3]), conventions.resampling).clip(0, 1)
+        x = (x - jnp.array(conventions.mean, jnp.float32)) / jnp.array(conventions.std, jnp.float32)
+        options: dict[str, Any] = {"epsilon": conventions.epsilon} if isinstance(network, ViT) else {}
+        # Unasked, GPUs would multiply float32 as TF32, and TPUs as bfloat16.
+        with jax.default_matmul_precision("highest" if self.precision == "float32" else "default"):
+            return network.clone(parent=self, name="network", dtype=jnp.dtype(self.precision), **options)(
+                x, train
+            )
 
 
 def crop_and_flip(key: jax.Array, images: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Pretrained weights, from the `safetensors` files of timm and transformers."""
 
+import contextlib
 import math
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from flax import traverse_util
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from continual_jax.backbones.publisher import CONFIGS
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.trees import digest
 
@@ -30,6 +32,8 @@ _RENAMES = {
     r"^layernorm": "norm",
     r"layer_scale(\d)\.lambda1|ls(\d)\.gamma": r"ls\1\2",
 }
+# Tensors that play no part in the features: classification heads, and what only training needs.
+_UNUSED = re.compile(r"^(fc|head|pre_logits|classifier|pooler)_|^mask_token$|num_batches_tracked$")
 _SUFFIXES = {
     "kernel": "_weight",
     "scale": "_weight",
@@ -39,9 +43,8 @@ _SUFFIXES = {
 }
 
 
-def load_weights(source: str, template: PyTree) -> PyTree:
-    """Fills `template`, the shapes of a network's variables, from a folder, a file or a hub repository."""
-    path = locate_weights(source)
+def load_weights(path: Path, template: PyTree) -> PyTree:
+    """Fills `template`, the shapes of a network's variables, from a file that holds just that network."""
     try:
         tensors = load_file(path)
     except SafetensorError as error:
@@ -50,24 +53,33 @@ def load_weights(source: str, template: PyTree) -> PyTree:
     for pattern, replacement in _RENAMES.items():
         tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
     for name in [name for name in tensors if ".query." in name]:
-        thirds = [tensors[name.replace("query", part)] for part in ("query", "key", "value")]
+        thirds = [tensors.pop(name.replace("query", part), np.zeros(0)) for part in ("query", "key", "value")]
         tensors[name.replace("query", "qkv")] = np.concatenate(thirds)
     tensors = {name.replace(".", "_"): value for name, value in tensors.items()}
 
     variables = {}
     for key, wanted in traverse_util.flatten_dict(template).items():
         name = key[-2] + _SUFFIXES[key[-1]] if key[-1] in _SUFFIXES else key[-1]
-        value = tensors.get(name, np.zeros(0)).astype(np.float32)
+        value = tensors.pop(name, np.zeros(0)).astype(np.float32)
         if key[-1] == "kernel" and value.ndim > 1:
             value = value.transpose(*range(2, value.ndim), 1, 0)
             value = value.reshape(-1, value.shape[-1]) if wanted.ndim == 2 else value
-        if name == "pos_embed" and value.ndim == 3 and value.shape[1] != wanted.shape[1]:
+        if (
+            name == "pos_embed"
+            and value.ndim == 3
+            and math.sqrt(value.shape[1] - 1) % 1 == 0
+            and value.shape != wanted.shape
+        ):
             value = _resize_positions(value, math.isqrt(wanted.shape[1] - 1), from_timm)
         if value.shape != wanted.shape:
             raise ValueError(
-                f"the weights in {source} do not fit this backbone: it needs {name}, {wanted.shape}"
+                f"the weights in {path} do not fit this backbone: it needs {name}, {wanted.shape}"
             )
         variables[key] = np.ascontiguousarray(value)
+    if leftovers := [name for name in tensors if not _UNUSED.search(name)]:
+        raise ValueError(
+            f"the weights in {path} are of another network: this backbone has no {min(leftovers)}"
+        )
     return traverse_util.unflatten_dict(variables)
 
 
@@ -78,20 +90,35 @@ def weights_hash(variables: PyTree) -> np.ndarray:
     return np.frombuffer(text.encode(), np.uint8)
 
 
-def locate_weights(source: str) -> Path:
+def locate_weights(source: str, revision: str = "", configs: bool = False) -> tuple[Path, str]:
+    """The file for a path or a hub repository, which may end in `@REVISION`, and the hub's commit for it.
+
+    With `configs`, the publisher's config files are fetched to its folder too.
+    """
     path = Path(source).expanduser()
     if path.exists():
-        return path / _FILE if path.is_dir() else path
+        return path / _FILE if path.is_dir() else path, ""
     import huggingface_hub  # Slow to import.
 
-    # A cached copy comes first, so that a saved model keeps its weights when the repository changes.
+    def fetch(name: str, revision: str) -> Path:
+        cached = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None)
+        return Path(
+            cached
+            if isinstance(cached, str)
+            else huggingface_hub.hf_hub_download(repository, name, revision=revision or None)
+        )
+
+    repository, _, asked = source.partition("@")
     try:
-        cached = huggingface_hub.try_to_load_from_cache(source, _FILE)
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, _FILE))
+        path = fetch(_FILE, revision or asked)
     except Exception as error:  # The hub's client raises many kinds.
         raise ValueError(
             f"the weights {source} are not a local path, and the hub did not give them: {error}"
         ) from None
+    for name in CONFIGS if configs else ():
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):  # timm has only the first.
+            fetch(name, path.parent.name)
+    return path, path.parent.name
 
 
 def _resize_positions(positions: np.ndarray, side: int, from_timm: bool) -> np.ndarray:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.limits import FEWEST_TO_HIDE
 from continual_jax.method import Info, Method, Parts
 from continual_jax.numerics import Array, PyTree
 from continual_jax.predictor import Predictor
@@ -40,7 +41,7 @@ class Baseline(Method[PyTree]):
         return state | self.changes(state, np.asarray(x), np.asarray(y)) | {"counts": counts}, {}
 
     def holds_raw_samples(self, state: PyTree) -> bool:
-        return "x" in state
+        return "x" in state or bool((state["counts"][state["counts"] > 0] < FEWEST_TO_HIDE).any())
 
     def from_format_1(self, parts: Parts) -> Parts:
         return self.parts(parts["state"])

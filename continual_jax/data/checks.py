@@ -1,5 +1,6 @@
 """Checks on the arrays that users bring, made before anything learns from them."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -53,18 +54,33 @@ def as_labels(y: Any, length: int, name: str = "y") -> np.ndarray:
         raise ValueError(f"{name} must hold one label a sample, not one-hot rows: its shape is {y.shape}")
     if len(y) != length:
         raise ValueError(f"there are {length} samples but {len(y)} labels in {name}")
-    if y.dtype.kind == "O":
-        texts = sum(isinstance(label, str) for label in y)
-        y = np.array(y.tolist())
-        if y.dtype.kind == "O" or 0 < texts < length:
+    if y.dtype.kind in "OT":
+        labels = [label.item() if isinstance(label, np.generic) else label for label in y.tolist()]
+        if 0 < sum(isinstance(label, str) for label in labels) < length or np.array(labels).dtype.kind == "O":
             raise ValueError(f"{name} has missing labels, or mixes numbers and text")
+        y = exact_array(labels)
     if y.dtype.kind == "S":
         y = np.char.decode(y, "utf-8")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         raise ValueError(f"{name} has missing labels (NaN), first in sample {np.isfinite(y).argmin()}")
     if y.dtype.kind not in "biufU" or (y.dtype.kind == "f" and (y != y.round()).any()):
         raise ValueError(f"Unknown label type: {name} must hold integers or text, not continuous values")
-    return y
+    return y.astype(np.int64) if y.dtype == np.uint64 and y.max(initial=0) < 2**63 else y
+
+
+def exact_array(labels: list) -> np.ndarray:
+    """`np.array`, which would round a mixture of large and small integers to floats that collide."""
+    array = np.array(labels)
+    if array.dtype.kind != "f" or not (abs(array) >= 2**53).any() or not np.isfinite(array).all():
+        return array
+    if min(labels) < -(2**63) or max(labels) >= (2**63 if min(labels) < 0 else 2**64):
+        raise ValueError(f"no integer type holds both of the labels {min(labels)} and {max(labels)}")
+    return np.array([int(label) for label in labels], np.int64 if min(labels) < 0 else np.uint64)
+
+
+def label_key(label: Any) -> Any:
+    """What makes two labels the same. An accent may be part of its letter (NFC) or follow it (NFD)."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 def as_weights(weights: Any, length: int) -> np.ndarray:

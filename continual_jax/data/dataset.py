@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from continual_jax.data.checks import as_inputs, as_labels
+from continual_jax.data.checks import as_inputs, as_labels, label_key
 from continual_jax.data.images import Images
 from continual_jax.numerics.trees import digest
 
@@ -32,13 +32,13 @@ class Dataset:
     @classmethod
     def from_arrays(cls, x_train: Any, y_train: Any, x_test: Any = None, y_test: Any = None) -> "Dataset":
         x_train = as_inputs(x_train, "x_train")
-        y_train = as_labels(y_train, len(x_train), "y_train")
+        y_train = _one_spelling(as_labels(y_train, len(x_train), "y_train"))
         if x_test is None and y_test is None:
             return cls(x_train, y_train, x_train[:0], y_train[:0])
         if x_test is None or y_test is None:
             raise ValueError("a test split needs both x_test and y_test")
         x_test = as_inputs(x_test, "x_test")
-        y_test = as_labels(y_test, len(x_test), "y_test")
+        y_test = _one_spelling(as_labels(y_test, len(x_test), "y_test"))
         if x_test.shape[1:] != x_train.shape[1:]:
             raise ValueError(
                 f"samples have shape {x_train.shape[1:]} in x_train but {x_test.shape[1:]} in x_test"
@@ -51,6 +51,10 @@ class Dataset:
         """A hash of the content."""
         inputs = [x.hashes if isinstance(x, Images) else x for x in (self.x_train, self.x_test)]
         return digest([*inputs, self.y_train, self.y_test])
+
+
+def _one_spelling(y: np.ndarray) -> np.ndarray:
+    return np.array([label_key(label) for label in y.tolist()]) if y.dtype.kind == "U" else y
 
 
 def hold_out(x: Inputs, y: np.ndarray, share: float, seed: int) -> Dataset:

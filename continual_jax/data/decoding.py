@@ -55,8 +55,8 @@ def inspect(name: str, data: bytes) -> Facts:
         return Facts(*size, image.mode in ("1", "L", "LA"), 0, 255)
 
 
-def decode(name: str, data: bytes, shape: Shape) -> np.ndarray:
-    """The upright image, scaled and cropped about its centre to `shape`.
+def decode(name: str, data: bytes, shape: Shape, squash: bool = False) -> np.ndarray:
+    """The upright image, scaled and cropped about its centre to `shape`, or else squashed to it.
 
     An 8-bit file gives `uint8`. A deeper one keeps its values, as `uint16` if they are, else as `float32`.
     """
@@ -65,7 +65,9 @@ def decode(name: str, data: bytes, shape: Shape) -> np.ndarray:
     def fit(plane: Image.Image) -> np.ndarray:
         plane = plane.transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else plane
         if plane.size != (width, height):
-            plane = ImageOps.fit(plane, (width, height), Image.Resampling.BICUBIC)
+            plane = (Image.Image.resize if squash else ImageOps.fit)(
+                plane, (width, height), Image.Resampling.BICUBIC
+            )
         return np.asarray(plane)
 
     with _opened(name, data) as (image, bare, turn):

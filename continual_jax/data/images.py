@@ -27,6 +27,7 @@ class Images:
       rows: the source rows that this holds.
       hashes: `[N,16]`, a hash of each one's bytes.
       image_shape: what they are decoded to.
+      squash: whether an image of other proportions is squashed to that shape. Otherwise it is cropped.
       dtype: `uint8`, or `uint16` or `float32` for deeper files, which keep their values.
     """
 
@@ -35,6 +36,7 @@ class Images:
     hashes: np.ndarray
     image_shape: Shape
     dtype: np.dtype
+    squash: bool = False
 
     @classmethod
     def scan(cls, read: Callable[[int], tuple[str, bytes]], count: int, shape: Shape | None) -> "Images":
@@ -85,7 +87,9 @@ class Images:
 
         def batch(start: int) -> np.ndarray:
             files = map(self.read, self.rows[start : start + size].tolist())
-            return np.stack([_as_type(decode(*file, self.image_shape), self.dtype) for file in files])
+            return np.stack(
+                [_as_type(decode(*file, self.image_shape, self.squash), self.dtype) for file in files]
+            )
 
         return _in_parallel(batch, range(0, len(self), size), 1)
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.linalg import dot_products
+from continual_jax.numerics.linalg import dot_products, matmul
 
 # Narrower panels make slow products, and more of them make slow compilations.
 _LEAST_PANEL, _MAX_PANELS = 384, 6
+# A value is wild from this many ranges outside its column, far past any tail, if at most this share has it.
+_WILD, _RARE = 10, 0.02
 # Labels are below this, so that an owner and a label fit one int32.
 LABELS = 1 << 16
 
@@ -27,8 +29,17 @@ class Ranges(NamedTuple):
         return cls(*(np.full(dimension, end, np.float32) for end in (np.inf, -np.inf)))
 
     def including(self, x: Array, mask: Array) -> "Ranges":
-        low, high = (jnp.where(mask[:, None], x, end) for end in (jnp.inf, -jnp.inf))
+        low, high = (jnp.where(mask.reshape(len(x), -1), x, end) for end in (jnp.inf, -jnp.inf))
         return Ranges(jnp.minimum(self.low, low.min(0)), jnp.maximum(self.high, high.max(0)))
+
+    def tame(self, x: jax.Array, weights: jax.Array) -> jax.Array:
+        """Winsorises a column's extreme, if it is rare and lies far outside all the other values."""
+        everything = self.including(x, weights > 0)
+        inner = self.including(x, (weights[:, None] > 0) & (x > everything.low) & (x < everything.high))
+        margin = jnp.where(inner.high > inner.low, _WILD * (inner.high - inner.low), jnp.inf)
+        far = (x > inner.high + margin) | (x < inner.low - margin)
+        rare = matmul(weights, far.astype(jnp.float32)) <= _RARE * weights.sum()
+        return jnp.where(far & rare, x.clip(inner.low, inner.high), x)
 
     @property
     def scale(self) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
@@ -16,8 +17,9 @@ from continual_jax.report import figures
 from continual_jax.report.runs import Run, embed_test_samples, find_runs, group_runs
 from continual_jax.run.scalars import read_scalars
 from continual_jax.run.sweep import FIGURES, format_figure, mean_and_deviation
-from continual_jax.saving import load_model
-from continual_jax.store import Store, write_text
+from continual_jax.storage.files import write_text
+from continual_jax.storage.models import load_model
+from continual_jax.storage.store import Store
 
 # A large grid shows its best few settings in detail.
 _MAX_DETAILED = 8
@@ -69,11 +71,17 @@ def _row(title: str, runs: list[Run]) -> list[Any]:
         for key, values in columns.items()
     ]
     cells = [cell.split(" ±")[0] for cell in cells] if len(runs) == 1 else cells
-    return [title, len(runs), *cells, f"{runs[0].results['model_bytes'] / 1e6:.2f}"]
+    return [
+        title,
+        len(runs),
+        f"{sum(runs[0].results['test_sizes']):,}",
+        *cells,
+        f"{runs[0].results['model_bytes'] / 1e6:.2f}",
+    ]
 
 
 def _overview(groups: figures.Groups) -> Iterator[_Panel]:
-    tested = {title: runs for title, runs in groups.items() if runs[0].results["accuracy"] is not None}
+    tested = {title: runs for title, runs in groups.items() if np.isfinite(runs[0].matrix).any()}
     if tested:
         yield "accuracy", "Accuracy as tasks arrive, one sample at a time.", figures.accuracy_curves(tested)
     yield "costs", "Time for the whole run, and the size of the model.", figures.costs(groups)
@@ -100,7 +108,7 @@ def _overview(groups: figures.Groups) -> Iterator[_Panel]:
 
 
 def _details(run: Run, methods: list[type[Method]]) -> Iterator[_Panel]:
-    if run.results["accuracy"] is not None:
+    if np.isfinite(run.matrix).any():
         yield "matrix", "The accuracy matrix.", figures.accuracy_matrix(run)
         if run.results["num_components"] > 1:
             yield "routing", "Where each task's test samples were routed.", figures.routing(run)

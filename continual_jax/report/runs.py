@@ -14,7 +14,7 @@ from continual_jax.experiment import RESULTS
 from continual_jax.model import Model
 from continual_jax.run.evaluation import stream_features
 from continual_jax.run.streams import make_stream
-from continual_jax.store import Store
+from continual_jax.storage.store import Store
 
 _SEEDS = ("seed", "stream.order_seed")
 _EMBEDDED_SAMPLES = 600
@@ -36,7 +36,7 @@ class Run:
 
     @property
     def matrix(self) -> np.ndarray:
-        return np.array(self.results["accuracy_matrix"], float)
+        return np.array(self.results["accuracy_matrix"], float).reshape(-1, len(self.results["test_sizes"]))
 
 
 def find_runs(folders: Iterable[epath.PathLike]) -> list[Run]:
@@ -88,7 +88,8 @@ def embed_test_samples(run: Run, model: Model) -> tuple[np.ndarray, np.ndarray]:
     data = load_dataset(run.results["dataset"], config.seed, config.stream.holdout, model.backbone.shape)
     if data.fingerprint() != Store(run.folder).manifest().get("run", {}).get("data"):
         raise ValueError(f"{run.results['dataset']} has changed since the run")
-    tests = [test for test in make_stream(data, config.stream, config.seed).tests if len(test)]
+    stream = make_stream(data, config.stream, config.seed).for_model(model.backbone.view, model.taught[:0])
+    tests = [test for test in stream.tests if len(test)]
     tests = [test[:: -(-len(test) * len(tests) // _EMBEDDED_SAMPLES)] for test in tests]
     if sum(map(len, tests)) < 5:
         raise ValueError("there are too few test samples")

@@ -1,5 +1,6 @@
 """Measures a model on a stream's test tasks."""
 
+import collections
 import functools
 from typing import Any
 
@@ -59,12 +60,18 @@ class Evaluation:
         if not self._latest:
             self.row(model, len(self.stream.stages) - 1)
         names, tests = ["accuracy", "grouped_accuracy", "within_task_accuracy"], self.stream.tests
-        summary: dict[str, Any] = dict.fromkeys([*names, "forgetting"])
+        summary: dict[str, Any] = dict.fromkeys(names)
         if self._latest:
             per_task = [self._accuracies(model, task, scores) for task, scores in self._latest.items()]
             means = np.average(per_task, axis=0, weights=[len(tests[task]) for task in self._latest])
             summary |= dict(zip(names, means.tolist(), strict=True))
-            summary["forgetting"] = metrics.forgetting(np.array(matrix, float))
+        losses = metrics.forgetting(np.array(matrix, float)) if matrix else np.zeros(0)
+        summary |= {
+            "forgetting": float(np.mean(losses)) if len(losses) else None,
+            "forgetting_tasks": len(losses),
+        }
+        tested = collections.Counter(label for test in tests for label in test.y.tolist())
+        numbers = model.class_numbers(np.array(list(tested)))
         components, routes = model.num_components, {t: s.route.argmax(1) for t, s in self._latest.items()}
         return summary | {
             "accuracy_matrix": matrix,
@@ -74,6 +81,8 @@ class Evaluation:
                 for t in range(len(tests))
             ],
             "test_sizes": [len(test) for test in tests],
+            "tested_classes": sorted(map(list, tested.items())),
+            "untested_classes": np.sort(np.delete(model.labels, numbers[numbers >= 0])).tolist(),
             "untrained_test_samples": sum(int((model.class_numbers(test.y) < 0).sum()) for test in tests),
         }
 

@@ -14,8 +14,8 @@ from continual_jax.run.evaluation import Evaluation, stream_features
 from continual_jax.run.scalars import ScalarLog
 from continual_jax.run.signals import Interrupted, deferred_signals, stop_together
 from continual_jax.run.streams import Stream
-from continual_jax.saving import save_model
-from continual_jax.store import Store
+from continual_jax.storage.models import save_model
+from continual_jax.storage.store import Store
 
 # A task-free method gets this many samples between chances to save. Risks are tracked at 50 points.
 _CHUNK, _RISK_POINTS = 2048, 50
@@ -30,6 +30,8 @@ class Position:
     data: str
     #: Whether the run began with a saved model.
     continued: bool
+    #: How many samples the model had been taught before. The stream leaves those out.
+    known: int = 0
     stage: int = 0
     offset: int = 0
     events: int = 0
@@ -98,7 +100,7 @@ class Loop:
         else:
             features = model.features(step.batches(), len(step))
         model, info = model.learn(features, model.class_numbers(step.y))
-        model = model.end_task()
+        model = model.end_task().but(taught=np.concatenate([model.taught, step.ids]))
         risks = self.evaluation.risks(model) if tracking else {}
         self.model, position.offset = model, position.offset + len(step)
         for figures in (info, risks):

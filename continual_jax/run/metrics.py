@@ -26,13 +26,10 @@ def within_task_accuracy(scores: Scores, labels: np.ndarray, component: int, cla
     return float(np.mean(scores.predict(component, classes) == labels))
 
 
-def forgetting(accuracy_matrix: np.ndarray) -> float:
-    """A task's best earlier accuracy less its final one, averaged over all tasks but the last.
+def forgetting(accuracy_matrix: np.ndarray) -> np.ndarray:
+    """A task's best earlier accuracy less its final one, for each task but the last where both were measured.
 
-    Row i of the matrix holds each task's accuracy after stage i, and NaN where there is none yet.
+    Row i of the matrix holds each task's accuracy after stage i, and NaN where there is none.
     """
-    earlier, final = accuracy_matrix[:-1, :-1], accuracy_matrix[-1, :-1]
-    measured = np.isfinite(earlier).any(0)
-    if not measured.any():
-        return 0.0
-    return float(np.mean(np.nanmax(earlier[:, measured], axis=0) - final[measured]))
+    losses = np.fmax.reduce(accuracy_matrix[:-1, :-1], axis=0, initial=np.nan) - accuracy_matrix[-1, :-1]
+    return losses[np.isfinite(losses)]

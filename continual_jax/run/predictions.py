@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import numpy as np
 from etils import epath
@@ -11,7 +12,9 @@ from continual_jax.data.checks import as_inputs
 from continual_jax.data.folders import image_files, open_images
 from continual_jax.data.npz import read_inputs
 from continual_jax.model import Model
-from continual_jax.store import write_text
+from continual_jax.storage.files import write_text
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def write_predictions(model: Model, source: epath.PathLike, output: epath.PathLike) -> int:
@@ -34,7 +37,7 @@ def write_predictions(model: Model, source: epath.PathLike, output: epath.PathLi
     writer.writerow(["input", "label", "probability", "novelty"])
     writer.writerows([_as_text(cell) for cell in (name, *row)] for name, row in zip(names, rows, strict=True))
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_text(output, text.getvalue())
+    write_text(output, "\ufeff" + text.getvalue())  # Without the mark, Excel does not take it for UTF-8.
     return len(rows)
 
 
@@ -57,8 +60,5 @@ def _as_text(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     cell = cell.encode(errors="backslashreplace").decode()
-    return (
-        "'" + cell
-        if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-        else cell
-    )
+    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return "'" + cell if risky and not _NUMBER.fullmatch(cell) else cell

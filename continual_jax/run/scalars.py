@@ -9,7 +9,7 @@ from tensorboardX import SummaryWriter
 
 from continual_jax.devices import is_writer
 from continual_jax.method import Info
-from continual_jax.store import write_text
+from continual_jax.storage.files import write_text
 
 SCALARS = "scalars.jsonl"
 #: Named scalars, and the number of samples seen.

@@ -2,13 +2,14 @@
 
 import csv
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from continual_jax.data import Dataset, Inputs, hold_out, in_batches
 from continual_jax.limits import check_classes
+from continual_jax.run.taught import sample_ids
 from continual_jax.settings import StreamConfig
 
 
@@ -19,14 +20,20 @@ class Samples:
     source: Inputs
     rows: np.ndarray
     y: np.ndarray
+    #: The `sample_ids` of the whole source.
+    source_ids: np.ndarray
     #: In the permuted scenario, the task's order of the flattened inputs.
     columns: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: slice) -> "Samples":
+    def __getitem__(self, index: slice | np.ndarray) -> "Samples":
         return dataclasses.replace(self, rows=self.rows[index], y=self.y[index])
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.source_ids[self.rows]
 
     def batches(self) -> Iterator[np.ndarray]:
         for x in in_batches(self.source[self.rows]):
@@ -59,25 +66,39 @@ class Stream(NamedTuple):
                 blocks.append(samples[:missing].x)
         return np.concatenate(blocks)
 
+    def for_model(self, view: Callable[[Inputs], Inputs], taught: np.ndarray) -> "Stream":
+        """The stream with its files in a backbone's `view`, and without the samples that were `taught`."""
+
+        def new(samples: Samples) -> Samples:
+            return dataclasses.replace(samples, source=view(samples.source))[~np.isin(samples.ids, taught)]
+
+        stages = [Stage(task, kept) for task, samples in self.stages if len(kept := new(samples))]
+        return Stream(stages, self.classes, list(map(new, self.tests)))
+
 
 def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
     """Builds the stream. Its order depends on the seed and on the classes' order, never on their names."""
+    train, test = (
+        Samples(x, np.arange(len(y)), y, sample_ids(x, y))
+        for x, y in [(data.x_train, data.y_train), (data.x_test, data.y_test)]
+    )
     if config.validation:
-        data = hold_out(data.x_train, data.y_train, config.validation, seed)
+        split = hold_out(train.rows, train.y, config.validation, seed)
+        train, test = train[np.asarray(split.x_train)], train[np.asarray(split.x_test)]
     rng = np.random.default_rng([seed, 2])
-    order = _class_order(data.y_train, config)
+    order = _class_order(train.y, config)
     check_classes(len(order))
     if config.scenario == "permuted":
-        return _permuted(data, order, config, rng)
+        return _permuted(train, test, order, config, rng)
 
     num_tasks = config.num_tasks or min(5, len(order))
     if num_tasks > len(order):
         raise ValueError(f"{num_tasks} tasks need at least as many classes, but there are {len(order)}")
     classes = np.array_split(order, num_tasks)
-    rows = rng.permutation(len(data.y_train))
+    rows = rng.permutation(len(train))
     if config.scenario == "imbalanced":
-        rows = _long_tail(rows, data.y_train, rng.permutation(order), config.imbalance, rng)
-    tasks = _task_of(data.y_train[rows], classes)
+        rows = _long_tail(rows, train.y, rng.permutation(order), config.imbalance, rng)
+    tasks = _task_of(train.y[rows], classes)
     if config.scenario == "blurry":
         moved = rng.random(len(rows)) < config.blur
         tasks = np.where(moved, rng.integers(num_tasks, size=len(rows)), tasks)
@@ -85,23 +106,20 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
     cycles = config.cycles if config.scenario == "recurring" else 1
     visits = [np.array_split(rows[tasks == t][: config.samples_per_task], cycles) for t in range(num_tasks)]
     stages = [
-        Stage(t, Samples(data.x_train, visit[cycle], data.y_train[visit[cycle]]))
+        Stage(t, train[visit[cycle]])
         for cycle in range(cycles)
         for t, visit in enumerate(visits)
         if len(visit[cycle])
     ]
-    test_tasks = _task_of(data.y_test, classes)
-    tests = [_test_samples(data, np.flatnonzero(test_tasks == t), config) for t in range(num_tasks)]
+    test_tasks = _task_of(test.y, classes)
+    tests = [_thinned(test[test_tasks == t], config) for t in range(num_tasks)]
     return Stream(stages, classes, tests)
 
 
-def _test_samples(
-    data: Dataset, rows: np.ndarray, config: StreamConfig, columns: np.ndarray | None = None
-) -> Samples:
+def _thinned(test: Samples, config: StreamConfig) -> Samples:
     # Evenly spaced, because test splits are often sorted by class.
-    count = min(len(rows), config.tests_per_task or len(rows))
-    rows = rows[np.linspace(0, len(rows), count, endpoint=False).astype(int)]
-    return Samples(data.x_test, rows, data.y_test[rows], columns)
+    count = min(len(test), config.tests_per_task or len(test))
+    return test[np.linspace(0, len(test), count, endpoint=False).astype(int)]
 
 
 def _class_order(labels: np.ndarray, config: StreamConfig) -> np.ndarray:
@@ -139,12 +157,17 @@ def _long_tail(
     return rng.permutation(rows[keep])  # Otherwise the rare classes would all come early.
 
 
-def _permuted(data: Dataset, classes: np.ndarray, config: StreamConfig, rng: np.random.Generator) -> Stream:
-    """Every task has all the classes, with its own permutation of the inputs."""
+def _permuted(
+    train: Samples, test: Samples, classes: np.ndarray, config: StreamConfig, rng: np.random.Generator
+) -> Stream:
+    """Every task has all the classes, with its own permutation of the inputs, which makes other samples."""
     stages, tests = [], []
     for task in range(config.num_tasks or 5):
-        columns = rng.permutation(int(np.prod(data.x_train.shape[1:])))
-        rows = rng.permutation(len(data.y_train))[: config.samples_per_task]
-        stages.append(Stage(task, Samples(data.x_train, rows, data.y_train[rows], columns)))
-        tests.append(_test_samples(data, np.arange(len(data.y_test)), config, columns))
+        columns = rng.permutation(int(np.prod(train.source.shape[1:])))
+        salt = sample_ids(columns[None], np.zeros(1))
+        own_train, own_test = (
+            dataclasses.replace(s, columns=columns, source_ids=s.source_ids ^ salt) for s in (train, test)
+        )
+        stages.append(Stage(task, own_train[rng.permutation(len(train))[: config.samples_per_task]]))
+        tests.append(_thinned(own_test, config))
     return Stream(stages, [classes] * len(stages), tests)

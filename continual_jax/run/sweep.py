@@ -49,7 +49,9 @@ def sweep(
         groups[title].append(run(config, epath.Path(folder) / name))
     return {
         title: {
-            key: mean_and_deviation([r[key] for r in runs]) for key in FIGURES if runs[0][key] is not None
+            key: mean_and_deviation([r[key] for r in runs])
+            for key in FIGURES
+            if all(r[key] is not None for r in runs)
         }
         for title, runs in groups.items()
     }

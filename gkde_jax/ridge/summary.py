@@ -12,9 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.devices import on_cpu
-from continual_jax.limits import check_covariance
+from continual_jax.limits import FEWEST_TO_HIDE, check_covariance
 from continual_jax.numerics.batching import BLOCK, bucket
-from continual_jax.numerics.moments import Groups, Ranges, add_outer_products, add_to_means, first_match
+from continual_jax.numerics.moments import (
+    LABELS,
+    Groups,
+    Ranges,
+    add_outer_products,
+    add_to_means,
+    first_match,
+)
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge import residuals
 from gkde_jax.ridge.ward import count_rows, is_lone, merge_neighbours
@@ -23,6 +30,8 @@ from gkde_jax.ridge.ward import count_rows, is_lone, merge_neighbours
 LEAST_TO_MERGE = 16
 #: An estimator gathers small calls up to this many samples, because each update copies the state once.
 MOST_WAITING = 256
+# An anchor in which one sample has more than this share of the weight is nearly that sample.
+_DOMINANT = 0.8
 # Rows that are compared with each other. They fit a CPU's cache, and an accelerator wants many more.
 _CPU_TILE, _ACCELERATOR_TILE = 512, 4096
 
@@ -64,6 +73,14 @@ def empty_summary(config: PoolConfig, dimension: int, num_groups: int, block: in
 
 def add(summary: Summary, locate: Callable, x: Any, owners: Any, labels: Any, weights: Any) -> Summary:
     """Adds a block, to the groups that a function like `Groups.locate` finds. Call `merge` next."""
+    # A wild value would swamp its column's range and variance for good. A class's only sample is not judged.
+    judged = (
+        jnp.zeros(LABELS, jnp.float32)
+        .at[jnp.append(summary.groups.labels, labels)]
+        .add(jnp.append(summary.groups.mass, weights))[labels]
+        > weights
+    )
+    x = jnp.where(judged[:, None], summary.ranges.tame(x, weights), x)
     ranges = summary.ranges.including(x, weights > 0)
     rows, weights = _distinct_rows(x, ranges, labels, weights)
     x, owners, labels, real = x[rows], owners[rows], labels[rows], weights > 0
@@ -166,6 +183,7 @@ def _merge_tile(summary: Summary, config: PoolConfig, sizes: jax.Array) -> tuple
 
 
 def reveals_samples(summary: Summary) -> bool:
-    """Whether some anchor is one sample."""
-    mass, peak = jax.device_get(summary.anchors[1:3])
-    return bool((peak > 0.8 * mass).any())
+    """Whether an anchor is mostly one sample, or a class is too small to hide its samples."""
+    mass, peak, groups, labels = jax.device_get((*summary.anchors[1:], summary.groups.labels))
+    sizes = np.bincount(labels[groups[mass > 0]], mass[mass > 0] / peak[mass > 0])
+    return bool((peak > _DOMINANT * mass).any() or (sizes[sizes > 0] < FEWEST_TO_HIDE).any())

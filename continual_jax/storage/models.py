@@ -9,24 +9,31 @@ import jax
 import numpy as np
 
 from continual_jax.backbones import Backbone
+from continual_jax.backbones.backbone import encode
+from continual_jax.backbones.pixels import PixelScale, Spread
+from continual_jax.backbones.vision import RECIPES
 from continual_jax.method import Method, Parts
 from continual_jax.model import Batch, Model
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.trees import as_dictionaries
-from continual_jax.settings import Config, fields
-from continual_jax.store import Store
+from continual_jax.settings import BackboneConfig, Config, fields
+from continual_jax.storage.store import Store
 
 
 def model_parts(model: Model) -> Parts:
     # The opening is learned afresh when it is complete, so until then the state only serves predictions.
     learned = model.caught_up if model.opening else model
     parts = {"backbone": learned.backbone.record, **model.method.parts(learned.state)}
+    if len(model.taught):
+        parts["taught"] = {"ids": model.taught}
     if model.method.saved_predictor:
         parts["predictor"] = model.predictor[1]
     return parts | {name: batch for name in ("opening", "waiting") if (batch := getattr(model, name))}
 
 
-def save_model(model: Model, store: Store, extra: dict[str, Any] | None = None) -> None:
+def save_model(
+    model: Model, store: Store, extra: dict[str, Any] | None = None, known: set[str] | None = None
+) -> None:
     description = {
         "method": model.method.name,
         "preset": model.config.preset,
@@ -37,7 +44,7 @@ def save_model(model: Model, store: Store, extra: dict[str, Any] | None = None) 
         "labels": model.labels.tolist(),
         "label_dtype": model.labels.dtype.name if model.labels.dtype.kind != "U" else "str",
     }
-    store.save(description | (extra or {}), model_parts(model))
+    store.save(description | (extra or {}), model_parts(model), known)
 
 
 def saved_config(manifest: dict[str, Any], kinds: Iterable[type[Method]]) -> tuple[type[Method], Config]:
@@ -71,20 +78,38 @@ def load_model(
             config, backbone=dataclasses.replace(config.backbone, weights=os.fspath(backbone))
         )
     resolved = dataclasses.replace(config.backbone, name=manifest["backbone"])
-    fitted = Backbone.restore(resolved, tuple(manifest["input_shape"]), parts["backbone"], backbone)
+    shape, old = tuple(manifest["input_shape"]), manifest["format_version"] == 1
+    record = _backbone_from_format_1(parts["backbone"], resolved, shape) if old else parts["backbone"]
+    fitted = Backbone.restore(resolved, shape, record, backbone)
     method = kind.for_config(config)(config, fitted)
-    held = {
+    held: dict[str, Any] = {
         name: Batch(**{"weights": np.ones(len(parts[name]["y"]), np.float32)} | parts[name])
         for name in ("opening", "waiting")
         if name in parts
     }
-    if manifest["format_version"] == 1:
+    if old:
         parts = as_dictionaries(method.from_format_1(_with_optax_states(parts)))
     head = method.saved_predictor(**jax.device_put(parts["predictor"])) if method.saved_predictor else None
+    held |= {"taught": parts["taught"]["ids"]} if "taught" in parts else {}
     labels = np.array(manifest["labels"], manifest["label_dtype"])
     return Model(
         method, fitted, method.restore(parts, fitted.dimension), labels, **held, fitted=head
     ), manifest
+
+
+def _backbone_from_format_1(record: PyTree, config: BackboneConfig, shape: tuple[int, ...]) -> PyTree:
+    """Format 1 had no note of the pixels' range. It always cropped, and read no publisher's config."""
+    white = float(record["white"])
+    record = {name: value for name, value in record.items() if name != "white"}
+    if len(shape) == 3:
+        first = Spread(0.0, 255.0, 0) if white in (0, 255) else Spread(np.nan, np.nan, 0)
+        native = np.array(0 if white == 0 else 2)
+        record["pixels"] = PixelScale(
+            np.array([255, 65535, white], np.float32), np.zeros((), np.float32), first, native
+        )
+    if config.name in RECIPES:
+        record["publisher"] = encode([RECIPES[config.name].conventions._replace(squash=False), ""])
+    return as_dictionaries(record)
 
 
 def _with_optax_states(tree: PyTree) -> PyTree:
