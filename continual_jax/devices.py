@@ -67,6 +67,14 @@ def library_settings() -> Iterator[None]:
         yield
 
 
+def with_auto_axes(function: Callable[..., jax.Array], rows: Any) -> Callable[..., jax.Array]:
+    """Lets XLA shard `function` under a mesh with explicit axes. Its result is sharded like `rows[:, 0]`."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return function
+    by_rows = PartitionSpec(*jax.typeof(rows).sharding.spec[:1])
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=by_rows)
+
+
 def mesh(local: bool = False) -> Mesh:
     """The run's devices along one axis, or only this host's."""
     return Mesh(np.array(jax.devices() if _joined and not local else jax.local_devices()), (_AXIS,))
@@ -86,6 +94,17 @@ def shard(tree: Any, local: bool = False) -> Any:
 def on_first_device(x: jax.Array) -> jax.Array:
     """Gathers an array where the work that is not divided takes place."""
     return jax.device_put(x, jax.local_devices()[0]) if jax.local_device_count() > 1 else x
+
+
+def unpinned(tree: Any) -> Any:
+    """Frees what `on_first_device` pinned, so that it can follow a caller's sharding."""
+
+    def free(x: Any) -> Any:
+        return (
+            jax.device_put(np.asarray(x)) if getattr(x, "committed", False) and len(x.devices()) == 1 else x
+        )
+
+    return jax.tree.map(free, tree) if jax.local_device_count() > 1 else tree
 
 
 def _place(tree: Any, sharding: NamedSharding) -> Any:

@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from continual_jax.data.checks import as_inputs, as_labels, as_weights
-from continual_jax.devices import library_settings
+from continual_jax.devices import library_settings, unpinned
 from continual_jax.limits import MAX_SPARSE_CELLS, check_limit
 from continual_jax.method import Method
 from continual_jax.model import Batch, Model
@@ -99,8 +99,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         model = self.model_
         # It may be read while the caller is tracing, and a new thread is not.
         with ThreadPoolExecutor(1) as thread:
-            parts = thread.submit(library_settings()(lambda: model.predictor)).result()
-        return ModelPredictor(*parts, np.argsort(model.labels))
+            backbone, head = thread.submit(library_settings()(lambda: unpinned(model.predictor))).result()
+        return ModelPredictor(backbone, head, np.argsort(model.labels))
 
     @property
     def holds_raw_samples_(self) -> bool:

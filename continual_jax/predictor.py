@@ -7,6 +7,7 @@ from flax import struct
 
 from continual_jax.backbones import Backbone
 from continual_jax.data.checks import channels_last
+from continual_jax.devices import with_auto_axes
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import map_rows
 from continual_jax.scores import Scores
@@ -54,7 +55,11 @@ class ModelPredictor(struct.PyTreeNode):
         shape = self.backbone.shape
         if lone := x.shape in (shape, shape[:2], (shape[-1], *shape[:-1])):
             x = x[None]
+        x = channels_last(x)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            logits = self.head.logits(self.backbone.apply(channels_last(x)))
-        logits = jnp.take(logits, self.numbers, axis=1, mode="fill", fill_value=-np.inf)
-        return jax.nn.log_softmax(logits[0] if lone else logits)
+            log_proba = with_auto_axes(ModelPredictor._log_proba, x)(self, x)
+        return log_proba[0] if lone else log_proba
+
+    def _log_proba(self, x: Array) -> jax.Array:
+        logits = self.head.logits(self.backbone.apply(x))
+        return jax.nn.log_softmax(jnp.take(logits, self.numbers, axis=1, mode="fill", fill_value=-np.inf))

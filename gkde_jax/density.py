@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from continual_jax.devices import on_cpu
+from continual_jax.devices import on_cpu, with_auto_axes
 from continual_jax.numerics.batching import map_in_chunks
 from continual_jax.numerics.linalg import dot_products, matmul, whiten
 
@@ -93,14 +91,6 @@ def check_kde_arguments(
         correlation = h / np.sqrt(np.outer(np.diag(h), np.diag(h)))
         if not np.allclose(correlation, correlation.T, atol=1e-2) or np.linalg.eigvalsh(correlation)[0] <= 0:
             raise ValueError("a bandwidth matrix must be symmetric and positive definite")
-
-
-def with_auto_axes(function: Callable[..., jax.Array], rows: jax.Array) -> Callable[..., jax.Array]:
-    """Lets XLA shard `function` under a mesh with explicit axes. Its result is sharded like `rows[:, 0]`."""
-    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
-        return function
-    by_rows = PartitionSpec(*jax.typeof(rows).sharding.spec[:1])
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=by_rows)
 
 
 class _Groups(NamedTuple):

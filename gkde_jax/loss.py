@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from gkde_jax.density import check_kde_arguments, log_density, with_auto_axes
+from continual_jax.devices import with_auto_axes
+from gkde_jax.density import check_kde_arguments, log_density
 
 LOSS_FORMS = ("paper", "posterior")
 

@@ -24,6 +24,7 @@ from gkde_jax.ridge.summary import (
     merge,
     reveals_samples,
 )
+from gkde_jax.ridge.ward import is_lone
 from gkde_jax.task import Encoder, TaskModel, train_task
 
 
@@ -105,7 +106,8 @@ class GKDE(Method[Summary]):
         return waiting < MOST_WAITING and np.bincount(y).max() < LEAST_TO_MERGE
 
     def end_task(self, state: Summary) -> Summary:
-        return self._merged(copied(state), 1)
+        waiting = is_lone(*jax.device_get(state.anchors[1:3])).any()
+        return self._merged(copied(state), 1) if waiting else state
 
     def without_samples(self, state: Summary) -> Summary:
         return self.end_task(state)

@@ -165,7 +165,7 @@ def test_only_rare_and_far_values_are_tamed():
     x[0, 0], x[1, 1], x[2, 2], x[:30, 3], x[:, 4] = 9999, -999, 5, 9999, np.arange(100) == 7
     expected = x.copy()
     expected[0, 0], expected[1, 1] = 1, 0
-    np.testing.assert_array_equal(Ranges.empty(5).tame(x, np.ones(100, np.float32)), expected)
+    np.testing.assert_array_equal(x.clip(*Ranges.empty(5).fences(x, np.ones(100, np.float32))), expected)
 
 
 def test_learns_classes_that_no_plane_separates():

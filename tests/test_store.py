@@ -128,6 +128,10 @@ from continual_jax.storage.models import save_model
 from gkde_jax import GKDEClassifier
 model = GKDEClassifier.load({str(moved)!r})
 print(model.predict(3 * np.eye(12)).tolist())
+other = GKDEClassifier(backbone="mlp", config={{"backbone.width": 12}}).fit(np.eye(12), np.arange(12))
+with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+    got = jax.jit(lambda p, x: p.log_proba(x))(other.predictor_, jax.device_put(np.eye(12), jax.P("rows")))
+assert (np.argmax(np.asarray(got), 1) == np.arange(12)).all()
 model.save({str(moved)!r})
 """
     with store.Store(moved).locked():

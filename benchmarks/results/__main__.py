@@ -17,6 +17,7 @@ flags.DEFINE_string("record", str(RECORD), "The recorded runs. Name a new file t
 flags.DEFINE_string("output", "docs/results.md", "The page to write.")
 flags.DEFINE_string("workdir", "runs/results", "Holds unfinished runs and extracted features.")
 flags.DEFINE_list("only", list(TABLES), "The tables whose missing and stale runs are made; empty for none.")
+flags.DEFINE_list("methods", [], "Makes only the runs of these, such as gkde, slda or 'paper oddl'.")
 flags.DEFINE_bool("full", False, "Also makes the full-size runs, which need an accelerator.")
 
 
@@ -24,6 +25,7 @@ def main() -> None:
     if unknown := set(FLAGS.only) - set(TABLES):
         raise ValueError(f"there is no table {min(unknown)}: choose from {', '.join(TABLES)}")
     lab = Lab(Path(FLAGS.record), Path(FLAGS.data), Path(FLAGS.workdir), FLAGS.full)
+    lab.methods = FLAGS.methods
     write_page(lab, FLAGS.only, Path(FLAGS.output))
 
 

@@ -65,6 +65,7 @@ class Lab:
 
     Attributes:
       active: whether a missing or stale run is made, if its data is there. A missing one is `None`.
+      methods: if there are any, only their runs are made.
       full: whether runs that need an accelerator are made too.
     """
 
@@ -72,13 +73,17 @@ class Lab:
         self.path, self.data, self.workdir, self.full, self.active = record, data, workdir, full, False
         lines = record.read_text(encoding="utf-8").splitlines() if record.exists() else []
         self.records = {entry["key"]: entry for entry in map(json.loads, lines)}
+        self.methods: list[str] = []
         self.used: dict[str, Record] = {}
 
     def measure(
         self, key: str, method: str, dataset: str | None, work: Callable[[], Record], heavy: bool = False
     ) -> Record | None:
         """`method` names the code that the figures depend on, as `code_hash` takes it."""
-        code, wanted = code_hash(method), self.active and (self.full or not heavy)
+        code, wanted = (
+            code_hash(method),
+            self.active and (self.full or not heavy) and method in (self.methods or [method]),
+        )
         current = self.records.get(key, {}).get("code") == code
         if not current and wanted and (dataset is None or (self.data / dataset).exists()):
             print(key, flush=True)

@@ -17,7 +17,6 @@ from continual_jax.backbones.publisher import Conventions, read_conventions
 from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
 from continual_jax.data.images import Images
-from continual_jax.devices import replicate
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.trees import as_dictionaries
 from continual_jax.settings import BackboneConfig, Config
@@ -89,7 +88,7 @@ class Backbone(struct.PyTreeNode):
             expected = record["probe"]
             if got.shape != expected.shape or np.abs(got - expected).max() > 0.02 * np.abs(expected).max():
                 raise ValueError("this backbone is not the one that the model was trained with")
-        self = cls(config, shape, dimension, network, replicate(variables, local=True), record)
+        self = cls(config, shape, dimension, network, jax.device_put(variables), record)
         if self.passes_through:
             return self
         output = got if isinstance(network, Function) else jax.eval_shape(network.apply, variables, probe)

@@ -11,7 +11,7 @@ from continual_jax.backbones.backbone import Backbone
 from continual_jax.backbones.cache import cached_rows
 from continual_jax.backbones.catalogue import Function
 from continual_jax.backbones.vision import RECIPES
-from continual_jax.devices import library_settings, on_cpu, on_first_device, parallel
+from continual_jax.devices import library_settings, on_cpu, on_first_device, parallel, replicate
 from continual_jax.limits import MAX_MAGNITUDE
 from continual_jax.nn.layers import infer
 from continual_jax.numerics import Array
@@ -86,6 +86,7 @@ def _check_magnitude(largest: float) -> None:
 def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]]:
     """Yields padded blocks of a network's features, each with its number of real rows."""
     name, devices = backbone.config.name, jax.local_device_count()
+    variables = replicate(backbone.variables, local=True) if devices > 1 else backbone.variables
     # On a CPU, small batches of an image network stay in cache, and threads keep the cores busy.
     threads = on_cpu() and devices == 1 and (name in RECIPES or name == "patches")
     size = min(bucket(len(x)), (128 if name == "patches" else 8) if threads else 256 * devices)
@@ -97,7 +98,7 @@ def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]
         batch = pad_rows(backbone.prepare(rows), size)
         if isinstance(backbone.network, Function):
             return backbone.network.apply(None, batch), len(rows)
-        features = _forward(backbone.network, backbone.variables, jax.device_put(batch))
+        features = _forward(backbone.network, variables, jax.device_put(batch))
         return features.block_until_ready() if threads else features, len(rows)
 
     return (in_threads if threads else map)(extract, range(0, len(x), size))

@@ -98,13 +98,15 @@ def in_blocks(x: Array, y: Array, weights: Array | None, by_class: bool = False)
     for start in range(0, len(y), BLOCK):
         places = start + np.arange(min(BLOCK, len(y)))
         rows = order[places % len(y)]
-        rows, labels, shares = jax.device_put((rows, y[rows], weights[rows] * (places < len(y))))
-        yield _take_rows(x, rows, shares), labels, shares
+        shares = weights[rows] * (places < len(y))
+        rows = xp.where(shares > 0, rows, order[0])  # Padding may hold anything, even NaN.
+        rows, labels, shares = jax.device_put((rows, y[rows], shares))
+        yield _take_rows(x, rows), labels, shares
 
 
 @jax.jit
-def _take_rows(x: jax.Array, rows: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.where(weights[:, None] > 0, x[rows], 0).astype(jnp.float32)
+def _take_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x[rows].astype(jnp.float32)
 
 
 def reservoir_slots(rng: np.random.Generator, seen: int, count: int, size: int) -> np.ndarray:

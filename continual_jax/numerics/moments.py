@@ -28,18 +28,27 @@ class Ranges(NamedTuple):
     def empty(cls, dimension: int) -> Self:
         return cls(*(np.full(dimension, end, np.float32) for end in (np.inf, -np.inf)))
 
-    def including(self, x: Array, mask: Array) -> "Ranges":
-        low, high = (jnp.where(mask.reshape(len(x), -1), x, end) for end in (jnp.inf, -jnp.inf))
+    def including(self, x: Array, mask: Array | None = None) -> "Ranges":
+        """With the rows, or the single values, that `mask` marks."""
+        low, high = (
+            x if mask is None else jnp.where(mask.reshape(len(x), -1), x, end) for end in (np.inf, -np.inf)
+        )
         return Ranges(jnp.minimum(self.low, low.min(0)), jnp.maximum(self.high, high.max(0)))
 
-    def tame(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        """Winsorises a column's extreme, if it is rare and lies far outside all the other values."""
-        everything = self.including(x, weights > 0)
-        inner = self.including(x, (weights[:, None] > 0) & (x > everything.low) & (x < everything.high))
-        margin = jnp.where(inner.high > inner.low, _WILD * (inner.high - inner.low), jnp.inf)
-        far = (x > inner.high + margin) | (x < inner.low - margin)
-        rare = matmul(weights, far.astype(jnp.float32)) <= _RARE * weights.sum()
-        return jnp.where(far & rare, x.clip(inner.low, inner.high), x)
+    def fences(self, x: jax.Array, weights: jax.Array) -> "Ranges":
+        """Where to winsorise `x`: a column's extreme is cut if it is rare and far from its other values."""
+        outer = self.including(x)
+
+        def examine() -> Ranges:
+            inner = self.including(x, (x > outer.low) & (x < outer.high))
+            margin = jnp.where(inner.high > inner.low, _WILD * (inner.high - inner.low), jnp.inf)
+            far = (x > inner.high + margin) | (x < inner.low - margin)
+            rare = matmul(weights, far.astype(jnp.float32)) <= _RARE * weights.sum()
+            return jax.tree.map(lambda a, b: jnp.where(rare & (abs(a - b) > margin), a, b), inner, outer)
+
+        return jax.lax.cond(
+            (outer.high - outer.low > _WILD * (self.high - self.low)).any(), examine, lambda: outer
+        )
 
     @property
     def scale(self) -> jax.Array:

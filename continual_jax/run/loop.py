@@ -18,7 +18,7 @@ from continual_jax.storage.models import save_model
 from continual_jax.storage.store import Store
 
 # A task-free method gets this many samples between chances to save. Risks are tracked at 50 points.
-_CHUNK, _RISK_POINTS = 2048, 50
+_CHUNK, _RISK_POINTS = 4096, 50
 # Seconds between checkpoints, and times the last one's cost: together they keep saving under 5% of a run.
 _LEAST_INTERVAL, _WORK_PER_SAVE = 30, 40
 

@@ -73,22 +73,21 @@ def empty_summary(config: PoolConfig, dimension: int, num_groups: int, block: in
 
 def add(summary: Summary, locate: Callable, x: Any, owners: Any, labels: Any, weights: Any) -> Summary:
     """Adds a block, to the groups that a function like `Groups.locate` finds. Call `merge` next."""
-    # A wild value would swamp its column's range and variance for good. A class's only sample is not judged.
-    judged = (
-        jnp.zeros(LABELS, jnp.float32)
-        .at[jnp.append(summary.groups.labels, labels)]
-        .add(jnp.append(summary.groups.mass, weights))[labels]
-        > weights
-    )
-    x = jnp.where(judged[:, None], summary.ranges.tame(x, weights), x)
-    ranges = summary.ranges.including(x, weights > 0)
-    rows, weights = _distinct_rows(x, ranges, labels, weights)
+    x = jnp.where(weights[:, None] > 0, x, x[0])  # So that padding needs no mask. It comes last.
+    fences = summary.ranges.fences(x, weights)
+    rows, weights = _distinct_rows(x, fences, labels, weights)
     x, owners, labels, real = x[rows], owners[rows], labels[rows], weights > 0
+    # A wild value would swamp its column's range and variance for good. A class's only sample is not judged.
+    totals = jax.ops.segment_sum(
+        jnp.append(summary.groups.mass, weights), jnp.append(summary.groups.labels, labels), LABELS
+    )
+    x = jnp.where((totals[labels] > weights)[:, None], x.clip(*fences), x)
+    ranges = jax.tree.map(functools.partial(jnp.where, real[0]), summary.ranges.including(x), summary.ranges)
     found = locate(summary.groups, owners, labels, real)
     groups, index, offsets = summary.groups.add(found, x, owners, labels, weights)
 
     # Padding is skipped, in steps that are long enough to pay for a pass over the D × D matrix.
-    step = min(len(x), bucket(min(x.shape[1] // 2, BLOCK), 256))
+    step = min(len(x), bucket(min(x.shape[1] // 5, BLOCK), 256))
     offsets = jnp.pad(offsets, [(0, -len(x) % step), (0, 0)])
 
     def add_step(i: jax.Array, total: jax.Array) -> jax.Array:
@@ -119,7 +118,7 @@ def _distinct_rows(
         (abs(x[order] - x[previous]).sum(1) > 0) | (labels[order] != labels[previous]) | (order == order[0])
     )
     runs = starts.cumsum() - 1
-    rows = jnp.zeros_like(order).at[jnp.where(starts, runs, len(x))].set(order)
+    rows = jnp.full_like(order, order[0]).at[jnp.where(starts, runs, len(x))].set(order)
     return rows, jax.ops.segment_sum(weights[order], runs, len(x))
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.numerics.linalg import squared_distances
+from continual_jax.numerics.linalg import dot_products
 
 # A round moves at most this share of the rows. With more, too many would pick partners that move too.
 _MOVING = 1 / 8
@@ -46,19 +46,24 @@ def merge_neighbours(z: jax.Array, mass: jax.Array, peak: jax.Array, groups: jax
       limit: the most rows that a group keeps.
     """
     rows, count = jnp.arange(len(z), dtype=jnp.int32), max(1, int(len(z) * _MOVING))
-    turns = rows[:count]
+    turns, first = rows[:count], mass
 
     def merge_round(carry: tuple) -> tuple:
-        z, (mass, peak, homes, rounds), _ = carry
+        # products[i, p] is row i's mean times point p. A merge averages its rows, so D plays no part here.
+        products, (mass, peak, homes, rounds), _ = carry
         lone, (size, lones) = is_lone(mass, peak), count_rows(mass, peak, groups, len(z))[groups].T
         due = (mass > 0) & (size > 1) & jnp.where(lones > 0, lone, size > limit)
         movers = jax.lax.top_k(jnp.where(due, -mass, -jnp.inf), count)[1]
-        own, excess, points = groups[movers], size[movers] - limit, z[movers]
+        own, excess, moving = groups[movers], size[movers] - limit, products[movers]
         ahead = ((own[:, None] == own) & (turns[:, None] > turns)).sum(1, dtype=jnp.float32)
         valid, crowded = due[movers] & (lone[movers] | (ahead < excess)), excess > 0
         # With room to spare the denominator is left out, so lone rows pair up and more anchors remain.
         weights = mass[:, None] / jnp.where(crowded, mass[:, None] + mass[movers], 1)
-        cost = jnp.minimum(squared_distances(z, points) * weights, 1e38)
+        terms = (
+            jnp.c_[moving.T, products[homes, rows]] * jnp.where(first > 0, first / mass[homes], 0)[:, None]
+        )
+        across, norms = jnp.split(jax.ops.segment_sum(terms, homes, len(z)), [count], axis=1)
+        cost = jnp.clip((norms + norms[movers].T - 2 * across) * weights, 0, 1e38)
         allowed = (groups[:, None] == own) & (rows[:, None] != movers) & (mass[:, None] > 0)
         partners = jax.lax.argmin(jnp.where(allowed, cost, jnp.inf), 0, np.int32)
 
@@ -71,12 +76,14 @@ def merge_neighbours(z: jax.Array, mass: jax.Array, peak: jax.Array, groups: jax
         moves = ~stays[movers] & stays[partners] & welcome
 
         targets = rows.at[movers].set(jnp.where(moves, partners, movers))
-        total, gaps = jax.ops.segment_sum(mass, targets, len(z)), points - z[partners]
+        total, gaps = jax.ops.segment_sum(mass, targets, len(z)), moving - products[partners]
         # Copies of one sample hide nothing.
         heaviest = jnp.where(abs(gaps).sum(1) > 0, peak[movers], peak[movers] + peak[partners])
         peak = peak.at[partners].max(moves * heaviest)
-        z = z.at[partners].add(jnp.where(moves, mass[movers] / total[partners], 0)[:, None] * gaps)
-        return z, Merged(total, peak, targets[homes], rounds + 1), valid.sum(dtype=jnp.float32) > 0
+        products = products.at[partners].add(
+            jnp.where(moves, mass[movers] / total[partners], 0)[:, None] * gaps
+        )
+        return products, Merged(total, peak, targets[homes], rounds + 1), valid.sum(dtype=jnp.float32) > 0
 
-    start = z, Merged(mass, peak, rows, jnp.int32(0)), True
+    start = dot_products(z, z), Merged(mass, peak, rows, jnp.int32(0)), True
     return jax.lax.while_loop(lambda carry: carry[2], merge_round, start)[1]
