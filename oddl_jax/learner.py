@@ -98,14 +98,11 @@ class ODDL(Method[ODDLState]):
     def _ended(self, state: ODDLState) -> ODDLState:
         """The state as if the stream ended here, so that the newest samples count too."""
         (router, pool), (slots, dimension) = copied(state), state.router.prototypes.means.shape
-        nothing = (
-            np.zeros((BLOCK, dimension), np.float32),
-            np.zeros(BLOCK, np.int32),
-            np.zeros(BLOCK, np.float32),
+        padding = np.zeros(BLOCK, np.float32)
+        last = jax.device_put(
+            (np.True_, np.zeros((BLOCK, dimension), np.float32), np.int32(padding), padding)
         )
-        ended = self._absorb(
-            _route(self.config, router, *jax.device_put((np.True_, *nothing)))[0], pool, 1, 1
-        )
+        ended = self._absorb(_route(self.config, router, *last)[0], pool, 1, 1)
         before, after = jax.device_get((state.router.prototypes.size, ended.summary.groups.size))
         if before > slots:
             raise ValueError(f"the components have more than {slots} classes in all: give init more")
@@ -121,14 +118,13 @@ class ODDL(Method[ODDLState]):
         return waiting < summary.MOST_WAITING
 
     def holds_raw_samples(self, state: ODDLState) -> bool:
-        return bool(state.router.memory.size or state.router.retired.size) or summary.reveals_samples(
-            state.summary
-        )
+        waiting = state.router.memory.size or state.router.retired.size
+        return bool(waiting) or summary.reveals_samples(state.summary)
 
     def from_format_1(self, parts: Parts) -> Parts:
         memory, samples_seen = format_1_memory(parts)
         saved, size = parts["prototypes"], int(memory.size)
-        groups = Groups(*saved["groups"].T, np.float32(saved["counts"]), saved["means"], jnp.int32(0))  # type: ignore[call-arg]
+        groups = Groups._make([*saved["groups"].T, np.float32(saved["counts"]), saved["means"], 0])
         scale = Ranges(parts["pool"]["low"], parts["pool"]["high"]).including(memory.x, memory.used).scale
         columns = memory.x, assess(jax.device_put(groups), memory, scale)[1], memory.y
         rows = zip(*(np.asarray(column)[:size] for column in columns), strict=True)
@@ -171,14 +167,8 @@ def _route(
         prototypes = prototypes.add(found, memory.x, owners, memory.y, leaving.astype(jnp.float32))[0]
         retired = append(retired, memory._replace(owners=owners), leaving)
 
-        router = Router(
-            remove(memory, leaving),
-            prototypes,
-            ranges,
-            retired,
-            seen + count,
-            refused | full & decision.refused,
-        )
+        refused |= full & decision.refused
+        router = Router(remove(memory, leaving), prototypes, ranges, retired, seen + count, refused)
         estimate = jnp.where(full & (components > 0), assessment.discrepancies[0], jnp.nan)
         row = {
             "samples": seen + count,
@@ -210,9 +200,8 @@ def _absorb(
     def step(carry: tuple) -> tuple:
         retired, pool, _ = carry
         x, y, _, weights, owners = jax.tree.map(lambda column: column[:size], retired.columns)
-        pool = summary.merge(summary.add(pool, _locate_or_shelter, x, owners, y, weights), config, least[1])[
-            0
-        ]
+        pool = summary.add(pool, _locate_or_shelter, x, owners, y, weights)
+        pool, _ = summary.merge(pool, config, least[1])
         rest = jax.tree.map(
             lambda column: jnp.concatenate([column[size:], jnp.zeros_like(column[:size])]), retired.columns
         )

@@ -74,11 +74,7 @@ class Backbone(struct.PyTreeNode):
     ) -> "Backbone":
         """Refuses weights, or a custom backbone, other than those that `record` describes."""
         network = build_network(config, shape, custom[0] if isinstance(custom, tuple) else custom)
-        variables, probe, dimension = (
-            record.get("patches", record.get("network", {})),
-            _probe(shape),
-            math.prod(shape),
-        )
+        variables, probe = record.get("patches", record.get("network", {})), _probe(shape)
         if source := weights_source(config):
             network, variables, record = _pretrained(network, source, record, probe)
         if config.name == "custom":
@@ -88,7 +84,7 @@ class Backbone(struct.PyTreeNode):
             expected = record["probe"]
             if got.shape != expected.shape or np.abs(got - expected).max() > 0.02 * np.abs(expected).max():
                 raise ValueError("this backbone is not the one that the model was trained with")
-        self = cls(config, shape, dimension, network, jax.device_put(variables), record)
+        self = cls(config, shape, math.prod(shape), network, jax.device_put(variables), record)
         if self.passes_through:
             return self
         output = got if isinstance(network, Function) else jax.eval_shape(network.apply, variables, probe)
@@ -135,12 +131,10 @@ class Backbone(struct.PyTreeNode):
         """The network's inputs, or the features if it `passes_through`. NumPy stays on the host."""
         x = self.pixels.apply(x) if self.pixels else x
         if self.passes_through:
+            x = x.reshape(len(x), -1)
             # Subtracting before the cast keeps the digits of float64 data that lies far from the origin.
-            x = (
-                x.reshape(len(x), -1) - self.record["origin"]
-                if "origin" in self.record
-                else x.reshape(len(x), -1)
-            )
+            # It also makes a copy, so the caller may reuse its array while the device is still at work.
+            x = x - self.record.get("origin", np.float32(0))
         with np.errstate(over="ignore"):
             return x.astype(np.float32, copy=False)
 
