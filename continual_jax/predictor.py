@@ -53,7 +53,8 @@ class ModelPredictor(struct.PyTreeNode):
         One sample without its batch axis gives `[C]`.
         """
         shape = self.backbone.shape
-        if lone := x.shape in (shape, shape[:2], (shape[-1], *shape[:-1])):
+        # `[1,H,W]` is a batch of one grey image.
+        if lone := x.shape in (shape, shape[:2]) or (shape[-1] == 3 and x.shape == (3, *shape[:2])):
             x = x[None]
         x = channels_last(x)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):

@@ -96,11 +96,10 @@ class ModelBank(Predictor):
 
     def _combine(self, xp: Any, blocks: list) -> Scores:
         classes, log_priors = self._tables
-        # A stack's own spare classes have a log-density of -inf already.
+        # A narrower stack repeats its last column, which has a log-prior of -inf there.
         columns = np.arange(classes.shape[1])
-        log_k = xp.concatenate([b[..., np.minimum(columns, b.shape[2] - 1)] for b in blocks], 1)[
-            :, : len(classes)
-        ]
+        blocks = [block[..., np.minimum(columns, block.shape[2] - 1)] for block in blocks]
+        log_k = xp.concatenate(blocks, 1)[:, : len(classes)]
         return Scores.from_components(log_k.max(2), log_k + log_priors, classes)
 
     def embed(self, x: np.ndarray) -> np.ndarray:

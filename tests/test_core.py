@@ -90,6 +90,7 @@ def test_the_predictor_includes_the_backbone():
         np.testing.assert_allclose(
             np.exp(log_proba(model.predictor_, x)), model.predict_proba(pixels), atol=1e-3
         )
+    assert model.predictor_.log_proba(pixels[:1]).shape == (1, 2)
     slope = jax.grad(lambda x: model.predictor_.log_proba(x)[0])(pixels[0] / np.float32(255))
     assert 0 < abs(slope).max() < np.inf
 

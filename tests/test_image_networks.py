@@ -4,6 +4,7 @@
 comparison is also made live, and running this file as a script writes the fixture.
 """
 
+import dataclasses
 import importlib.util
 import json
 import re
@@ -146,6 +147,10 @@ def test_weights_with_tensors_left_over_are_refused(name, extra, tmp_path):
     )
     with pytest.raises(ValueError, match=f"another network: this backbone has no {extra.replace('.', '_')}"):
         backbone(name, images(32), image_size=32, weights=str(tmp_path))
+    # A model that was saved with such weights still opens.
+    fitted = Backbone.fit(Config(backbone=BackboneConfig(name, image_size=32)), images(32))
+    moved = dataclasses.replace(fitted.config, weights=str(tmp_path))
+    assert Backbone.restore(moved, fitted.shape, fitted.record, None).dimension == fitted.dimension
 
 
 def test_other_weights_bring_their_own_conventions_which_the_model_keeps(tmp_path):

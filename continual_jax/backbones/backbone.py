@@ -150,7 +150,7 @@ def _pretrained(network: ImageNetwork, source: str, record: PyTree, probe: np.nd
     usual = source == recipe.repository
     saved, revision = json.loads(record["publisher"].tobytes()) if known else (None, recipe.revision * usual)
     path, revision = locate_weights(source, revision, configs=not (known or usual))
-    variables = load_weights(path, jax.eval_shape(network.init, jax.random.key(0), probe))
+    variables = load_weights(path, jax.eval_shape(network.init, jax.random.key(0), probe), strict=not known)
     found = weights_hash(variables)
     if not np.array_equal(found, record.get("weights", found)):
         raise ValueError(f"the weights in {source} are not the ones that the model was trained with")

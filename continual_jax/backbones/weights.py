@@ -43,8 +43,8 @@ _SUFFIXES = {
 }
 
 
-def load_weights(path: Path, template: PyTree) -> PyTree:
-    """Fills `template`, the shapes of a network's variables, from a file that holds just that network."""
+def load_weights(path: Path, template: PyTree, strict: bool = True) -> PyTree:
+    """Fills `template`, the shapes of a network's variables, from a file. If `strict`, it holds no more."""
     try:
         tensors = load_file(path)
     except SafetensorError as error:
@@ -76,7 +76,7 @@ def load_weights(path: Path, template: PyTree) -> PyTree:
                 f"the weights in {path} do not fit this backbone: it needs {name}, {wanted.shape}"
             )
         variables[key] = np.ascontiguousarray(value)
-    if leftovers := [name for name in tensors if not _UNUSED.search(name)]:
+    if strict and (leftovers := [name for name in tensors if not _UNUSED.search(name)]):
         raise ValueError(
             f"the weights in {path} are of another network: this backbone has no {min(leftovers)}"
         )

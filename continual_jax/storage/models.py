@@ -79,6 +79,8 @@ def load_model(
         )
     resolved = dataclasses.replace(config.backbone, name=manifest["backbone"])
     shape, old = tuple(manifest["input_shape"]), manifest["format_version"] == 1
+    if old and manifest["config"]["backbone.fine_tune"] != resolved.fine_tune and resolved.name != "patches":
+        resolved = dataclasses.replace(resolved, name="identity")  # A closed-form baseline saw the inputs.
     record = _backbone_from_format_1(parts["backbone"], resolved, shape) if old else parts["backbone"]
     fitted = Backbone.restore(resolved, shape, record, backbone)
     method = kind.for_config(config)(config, fitted)
@@ -92,9 +94,8 @@ def load_model(
     head = method.saved_predictor(**jax.device_put(parts["predictor"])) if method.saved_predictor else None
     held |= {"taught": parts["taught"]["ids"]} if "taught" in parts else {}
     labels = np.array(manifest["labels"], manifest["label_dtype"])
-    return Model(
-        method, fitted, method.restore(parts, fitted.dimension), labels, **held, fitted=head
-    ), manifest
+    state = method.restore(parts, fitted.dimension)
+    return Model(method, fitted, state, labels, **held, fitted=head), manifest
 
 
 def _backbone_from_format_1(record: PyTree, config: BackboneConfig, shape: tuple[int, ...]) -> PyTree:
