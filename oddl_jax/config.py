@@ -39,6 +39,12 @@ class ExpansionConfig(Config):
         256, "At this many, the last one keeps learning; 1 is a single model.", least=1, most=4096
     )
 
+    @property
+    def expansion(self) -> "ExpansionConfig":
+        """Just these settings, so that another seed or stream compiles nothing anew."""
+        names = ExpansionConfig.__annotations__
+        return ExpansionConfig(**{name: getattr(self, name) for name in names})
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.round_size <= self.evict <= self.memory_size:

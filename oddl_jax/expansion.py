@@ -98,9 +98,10 @@ class Decision(NamedTuple):
     leaving: jax.Array
 
 
-def step_keys(seed: int, samples_seen: Any) -> jax.Array:
+@jax.jit
+def step_keys(seed: int, samples_seen: Any) -> tuple[jax.Array, ...]:
     """The keys for the assessment and for the selection at one point of the stream."""
-    return jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), samples_seen))
+    return tuple(jax.random.split(jax.random.fold_in(jax.random.key(seed + 1), samples_seen)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -110,14 +111,13 @@ def decide(
     memory: Memory,
     num_frozen: int,
     num_components: int,
-    samples_seen: int,
+    key: jax.Array,
 ) -> Decision:
     """Grows the mixture and clears the memory (Eq. 18), or else makes room in it (Eq. 20)."""
     wanted = (config.max_components > 1) & (
         (num_frozen == 0) | should_expand(assessment[0], config.threshold)
     )
     refused = wanted & (num_frozen > 0) & (num_components >= config.max_components)
-    key = step_keys(config.seed, samples_seen)[1]
     leaving = select_leaving(memory, assessment.diversity, key, config.evict, config.selection)
     return Decision(wanted & ~refused, refused, jnp.where(wanted & ~refused, memory.used, leaving))
 

@@ -19,8 +19,8 @@ from continual_jax.numerics.stacks import set_slot
 from gkde_jax import PoolConfig
 from gkde_jax.ridge import format_1, summary
 from gkde_jax.ridge.predictor import RidgePredictor, fit_predictor
-from oddl_jax.config import ODDLConfig
-from oddl_jax.expansion import decide, warn_if_refused
+from oddl_jax.config import ExpansionConfig, ODDLConfig
+from oddl_jax.expansion import decide, step_keys, warn_if_refused
 from oddl_jax.memory import Memory, append, empty_memory, remove, room
 from oddl_jax.paper import PaperODDL, format_1_memory
 from oddl_jax.prototypes import assess
@@ -72,10 +72,14 @@ class ODDL(Method[ODDLState]):
     ) -> tuple[ODDLState, Info]:
         (router, pool), tests = copied(state), []
         for block in in_blocks(x, y, weights):
-            router, info = _route(self.config, router, jax.device_put(np.False_), *block)
+            router, info = self._route(router, False, *block)
             router, pool = self._absorb(router, pool, self.config.buffer_size, summary.LEAST_TO_MERGE)
             tests.append(info)
         return ODDLState(router, pool), {name: [info[name] for info in tests] for name in tests[0]}
+
+    def _route(self, router: Router, last: bool, *block: Array) -> tuple[Router, Info]:
+        scalars = jax.device_put((np.int32(self.config.seed), np.bool(last)))
+        return _route(self.config.expansion, router, *scalars, *block)
 
     def _absorb(self, router: Router, pool: summary.Summary, *least: int) -> ODDLState:
         counts = jax.device_put(np.array(least, np.int32))
@@ -99,10 +103,8 @@ class ODDL(Method[ODDLState]):
         """The state as if the stream ended here, so that the newest samples count too."""
         (router, pool), (slots, dimension) = copied(state), state.router.prototypes.means.shape
         padding = np.zeros(BLOCK, np.float32)
-        last = jax.device_put(
-            (np.True_, np.zeros((BLOCK, dimension), np.float32), np.int32(padding), padding)
-        )
-        ended = self._absorb(_route(self.config, router, *last)[0], pool, 1, 1)
+        nothing = jax.device_put((np.zeros((BLOCK, dimension), np.float32), np.int32(padding), padding))
+        ended = self._absorb(self._route(router, True, *nothing)[0], pool, 1, 1)
         before, after = jax.device_get((state.router.prototypes.size, ended.summary.groups.size))
         if before > slots:
             raise ValueError(f"the components have more than {slots} classes in all: give init more")
@@ -145,7 +147,7 @@ def _with_summary_means(state: ODDLState) -> ODDLState:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _route(
-    config: ODDLConfig, router: Router, last: jax.Array, x: Any, y: Any, weights: Any
+    config: ExpansionConfig, router: Router, seed: int, last: jax.Array, x: Any, y: Any, weights: Any
 ) -> tuple[Router, Info]:
     """Passes a block through the memory, with a test whenever it is full. The `last` block empties it."""
     size, places = (weights > 0).sum(dtype=jnp.int32), jnp.arange(config.memory_size)
@@ -159,7 +161,9 @@ def _route(
 
         assessment, owners = assess(prototypes, memory, ranges.scale)
         components = prototypes.num_owners
-        decision = decide(config, assessment, memory, components, components, seen + count)
+        decision = decide(
+            config, assessment, memory, components, components, step_keys(seed, seen + count)[1]
+        )
         # Only the samples that are new found a component. The rest go back to where they belong.
         owners = jnp.where(full & decision.expand & (assessment.diversity > 0), components, owners)
         leaving = jnp.where(full, decision.leaving, last & memory.used)

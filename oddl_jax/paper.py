@@ -114,24 +114,18 @@ class PaperODDL(Method[NeuralState]):
 
     def expand_or_make_room(self, state: NeuralState, force: bool = False) -> tuple[NeuralState, float]:
         """Tests a full memory, and returns the least discrepancy too. `force` expands whatever it is."""
-        config, memory, frozen, step = (
-            self.config,
-            state.memory,
-            len(state.frozen),
-            state.samples_seen % 2**31,
-        )
+        config, memory, frozen = self.config, state.memory, len(state.frozen)
+        keys = step_keys(config.seed, state.samples_seen % 2**31)
         assessment = Assessment(np.full(1, np.nan, np.float32), np.zeros(config.memory_size, np.float32))
         if frozen:
             state = state._replace(stack=_with_room(state))
             settings = self._network(state), config.discrepancy == "routed", config.generated
-            found = assess(
-                *settings, state.stack, frozen, state.weights, memory, _assessment_key(config.seed, step)
-            )
+            found = assess(*settings, state.stack, frozen, state.weights, memory, keys[0])
             # Hosts whose rounding differed would otherwise part ways here.
             discrepancies, diversity = highest(jax.device_get(found))
             assessment = Assessment(discrepancies.min(keepdims=True), diversity)
         expand, refused, leaving = jax.device_get(
-            decide(config, assessment, memory, frozen, frozen + 1, step)
+            decide(config.expansion, assessment, memory, frozen, frozen + 1, keys[1])
         )
         warn_if_refused(refused)
         if expand or force:
@@ -240,6 +234,3 @@ def _with_evaluator(state: NeuralState) -> Weights:
 def _component_key(seed: int, index: int) -> Any:
     # A raw key, because `replicate` sends it between hosts as NumPy.
     return jax.random.fold_in(jax.random.PRNGKey(seed), index)
-
-
-_assessment_key = jax.jit(lambda seed, step: step_keys(seed, step)[0])

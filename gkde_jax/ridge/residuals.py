@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# As many as the search has held-out anchors. Up to 16 groups get slots of their own, and later ones share.
-_SLOTS, _SLOTS_A_GROUP = 512, 32
+# Up to 128 groups get slots of their own. Later ones share, which makes their probes a little too easy.
+_SLOTS, _SLOTS_A_GROUP = 2048, 16
 _MIXED = 4
 
 
@@ -53,7 +53,9 @@ def add(old: Residuals, offsets: Any, weights: Any, groups: Any, firsts: Any, to
     return Residuals(*(total.at[slots].add(term) for total, term in zip(old, terms, strict=True)))
 
 
-def draw(mass: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """For each of `groups`, one of its slots, and one that has a `mass` if any does."""
+def draw(mass: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """For each of `groups`, one of its fullest slots. About `count` different slots are drawn in all."""
     slots = slot(groups[:, None], np.arange(_SLOTS_A_GROUP))
-    return slots[np.arange(len(groups)), (rng.random(slots.shape) + (mass[slots] > 0)).argmax(1)]
+    slots = np.take_along_axis(slots, np.argsort(-mass[slots], axis=1, kind="stable"), 1)
+    choices = np.clip((mass[slots] > 0).sum(1), 1, max(1, count // len(np.unique(groups))))
+    return slots[np.arange(len(groups)), rng.integers(choices)]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.numerics.batching import pad_rows
 from continual_jax.numerics.linalg import dot_products, matmul, squared_distances
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge import residuals
@@ -42,9 +43,10 @@ class Choice(NamedTuple):
 
 
 class _Probes(NamedTuple):
-    """Probe i is held-out anchor `rows[i]`, plus `signs[i]` times the residual in slot `noise[i]`."""
+    """Probe i is held-out anchor `rows[i]`, plus `signs[i]` times the residual in `slots[noise[i]]`."""
 
     held: Selection
+    slots: np.ndarray  # Padded with -1.
     rows: np.ndarray
     noise: np.ndarray
     signs: np.ndarray
@@ -67,12 +69,15 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     truth = anchors.columns[held]
     shares = np.sqrt(np.bincount(anchors.columns, anchors.mass))[truth] / np.bincount(truth)[truth]
     rows = np.searchsorted(shares.cumsum(), (np.arange(_PROBES) + 0.5) / _PROBES * shares.sum())
-    noise = residuals.draw(jax.device_get(summary.residuals.mass), anchors.groups[held][rows], rng)
+    noise = residuals.draw(jax.device_get(summary.residuals.mass), anchors.groups[held][rows], _MAX_HELD, rng)
+    slots, noise = np.unique(noise, return_inverse=True)
     signs = rng.choice(np.array([-1, 1], np.float32), (_PROBES, 1))
     subset, truth = anchors.take(kept), truth[rows]
     boosts = [subset.rarity() ** balance * (subset.rarity() > 0) for balance in balances]
-    probes, mass = jax.device_put((_Probes(anchors.take(held), rows, noise, signs), subset.mass))
-    scatter, least, winner = _scatter_without(summary, probes.held), np.inf, (0, 0, 0)
+    probes, mass = jax.device_put(
+        (_Probes(anchors.take(held), pad_rows(slots, _MAX_HELD, -1), rows, noise, signs), subset.mass)
+    )
+    scatter, least, winner = _scatter_without(summary, probes.held, probes.slots), np.inf, (0, 0, 0)
 
     for shrinkage, margin in margins.items():
         # With so few errors, all may come from one anchor, and cannot tell candidates apart.
@@ -108,16 +113,19 @@ def _split(groups: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np
     return kept, rng.permutation(held[np.isin(groups[held], groups[kept])])[:_MAX_HELD]
 
 
-def _over_root(sums: jax.Array, squares: jax.Array) -> jax.Array:
-    return sums * jnp.where(squares > 0, jax.lax.rsqrt(squares), 0)[:, None]
+def _over_root(sums: jax.Array, squares: jax.Array, slots: Any) -> jax.Array:
+    return (
+        sums[slots]
+        * jnp.where((slots >= 0) & (squares[slots] > 0), jax.lax.rsqrt(squares[slots]), 0)[:, None]
+    )
 
 
 @jax.jit
-def _scatter_without(summary: Summary, held: Selection) -> jax.Array:
+def _scatter_without(summary: Summary, held: Selection, slots: jax.Array) -> jax.Array:
     offsets = (summary.anchors.points[held.rows] - summary.groups.means[held.groups]) * held.mass[
         :, None
     ] ** 0.5
-    rows = jnp.concatenate([offsets, _over_root(summary.residuals.sums, summary.residuals.mass)])
+    rows = jnp.concatenate([offsets, _over_root(summary.residuals.sums, summary.residuals.mass, slots)])
     return summary.scatter - matmul(rows.T, rows)
 
 
@@ -127,7 +135,9 @@ def _probe_distances(
 ) -> tuple:
     """Squared distances among the anchors, and from the probes to them, less a constant a probe."""
     held = metric.whiten(summary.anchors.points[probes.held.rows])
-    noise = metric.whiten_offsets(_over_root(summary.residuals.sums, summary.residuals.variance))
+    noise = metric.whiten_offsets(
+        _over_root(summary.residuals.sums, summary.residuals.variance, probes.slots)
+    )
     products = (
         dot_products(held, anchors)[probes.rows] + probes.signs * dot_products(noise, anchors)[probes.noise]
     )
