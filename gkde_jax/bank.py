@@ -17,7 +17,7 @@ from continual_jax.numerics.batching import map_in_chunks, map_rows, pad_rows
 from continual_jax.numerics.stacks import set_slot
 from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores, class_table
-from gkde_jax.density import Kernels, evaluate_kernels, prepare_kernels
+from gkde_jax.density import PRODUCT_REACH, Kernels, evaluate_kernels, prepare_kernels
 from gkde_jax.task import Encoder, TaskModel
 
 # Tasks in a device's part of a stack. Stacks have one shape, so a new task needs no compilation.
@@ -59,7 +59,8 @@ class ModelBank(Predictor):
         slot, stacks = len(self.classes) % self._slots, list(self.stacks)
         width = max(len(task.priors), stacks[-1].kernels.present.shape[1] if slot else 0)
         padded = pad_rows(task.anchors, width), pad_rows(task.priors, width), np.float32(self.bandwidth)
-        new = TaskStack(task.variables, _prepare(*jax.device_put(padded)))
+        nearby = self.encoder.unit_length and 2 / self.bandwidth <= PRODUCT_REACH
+        new = TaskStack(task.variables, _prepare(nearby, *jax.device_put(padded)))
         if slot:
             stacks[-1] = shard(_insert(stacks[-1], *replicate((np.int32(slot), new))))
         else:
@@ -113,9 +114,10 @@ class ModelBank(Predictor):
         return z
 
 
-@jax.jit
-def _prepare(anchors: jax.Array, priors: jax.Array, bandwidth: float) -> Kernels:
-    return prepare_kernels(anchors, bandwidth, jnp.broadcast_to(priors[:, None] > 0, anchors.shape[:2]))
+@functools.partial(jax.jit, static_argnums=0)
+def _prepare(nearby: bool, anchors: jax.Array, priors: jax.Array, bandwidth: float) -> Kernels:
+    kernels = prepare_kernels(anchors, bandwidth, jnp.broadcast_to(priors[:, None] > 0, anchors.shape[:2]))
+    return kernels.whitened() if nearby else kernels
 
 
 @jax.jit
@@ -143,4 +145,6 @@ def _score_tasks(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Array:
 
     if len(stack.kernels.present) == 1:
         return one_task(jax.tree.map(lambda leaf: leaf[0], stack))[None]
-    return map_in_chunks(one_task, stack, budget // (len(x) * stack.kernels.groups.bias[0].size))
+    return map_in_chunks(
+        one_task, stack, budget // (len(x) * math.prod(stack.kernels.groups.anchors.shape[1:3]))
+    )

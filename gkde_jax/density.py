@@ -15,6 +15,8 @@ from continual_jax.devices import on_cpu, with_auto_axes
 from continual_jax.numerics.batching import map_in_chunks
 from continual_jax.numerics.linalg import dot_products, matmul, whiten
 
+#: Up to this many bandwidths, ε^(-1/4), distances from float32 products keep half their digits.
+PRODUCT_REACH = 53
 # Stands for log(0), where an infinity would turn gradients into NaN. It is 34 times short of overflow.
 _LOG_ZERO = -1e37
 # Longer classes are split into groups, which leaves room in a tile for a thousand queries.
@@ -93,23 +95,42 @@ def check_kde_arguments(
             raise ValueError("a bandwidth matrix must be symmetric and positive definite")
 
 
-class _Groups(NamedTuple):
-    """Whitened anchors `[G,L,d]` about their groups' centres `[G,d]`, and `-|anchor|² / 2` as `[G,L]`."""
+class _Whitened(NamedTuple):
+    """Whitened anchors `[G,L,d]` about their groups' centres, and `-|anchor|² / 2` as `[G,L]`."""
 
     anchors: jax.Array
     bias: jax.Array
+
+    def whitened(self, scale: jax.Array) -> "_Whitened":
+        return self
+
+
+class _Raw(NamedTuple):
+    """Anchors `[G,L,d]` as they were given, their mask `[G,L]`, and their groups' centres `[G,1,d]`."""
+
+    anchors: jax.Array
+    mask: jax.Array
     centres: jax.Array
+
+    def whitened(self, scale: jax.Array) -> _Whitened:
+        anchors = _rescale(jnp.where(self.mask[..., None], self.anchors - self.centres, 0), scale)
+        return _Whitened(anchors, jnp.where(self.mask, -0.5 * (anchors * anchors).sum(-1), _LOG_ZERO))
 
 
 class Kernels(NamedTuple):
     """Everything in a KDE that does not depend on the queries. A class is one or more groups of anchors."""
 
-    groups: _Groups
-    raw_anchors: jax.Array  # [G,L,d], as given. Unused if `reach` is at most 53.
+    #: A raw group is whitened when it is used, while it is in the cache.
+    groups: _Raw | _Whitened
+    centres: jax.Array  # [G,d], whitened, about the origin.
     origin: jax.Array  # [1,d]
     scale: jax.Array  # Standard deviations to divide by, or the matrix H^(-1/2) to multiply by.
     log_normaliser: jax.Array  # [C]
     present: jax.Array  # [C]
+
+    def whitened(self) -> "Kernels":
+        """For a frozen model whose queries stay within `PRODUCT_REACH` bandwidths of its anchors."""
+        return self._replace(groups=self.groups.whitened(self.scale))
 
 
 class _Plan(NamedTuple):
@@ -148,11 +169,9 @@ def prepare_kernels(
     sizes, real = mask.sum(1, dtype, keepdims=True), mask[..., None]
     centres = jax.lax.stop_gradient(jnp.where(real, anchors, 0).sum(1) / jnp.maximum(sizes, 1))
     origin = centres[sizes.argmax()][None]
-    whitened = _rescale(jnp.where(real, anchors - centres[:, None], 0), scale)
-    bias = jnp.where(mask, -0.5 * (whitened * whitened).sum(-1), _LOG_ZERO)
-    groups = _Groups(whitened, bias, _rescale(jnp.where(sizes > 0, centres - origin, 0), scale))
+    shifts = _rescale(jnp.where(sizes > 0, centres - origin, 0), scale)
     log_normaliser = jnp.log(jnp.maximum(counts, 1)) + log_determinant + d / 2 * math.log(2 * math.pi)
-    return Kernels(groups, anchors, origin, scale, log_normaliser, counts > 0)
+    return Kernels(_Raw(anchors, mask, centres[:, None]), shifts, origin, scale, log_normaliser, counts > 0)
 
 
 def evaluate_kernels(
@@ -214,23 +233,28 @@ def _group_sums_jvp(plan: _Plan, primals: tuple, tangents: tuple) -> tuple[jax.A
 def _sums_and_slopes(plan: _Plan, z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
     """`log Σ_a exp(-|z - a|² / 2)` as `[G,B]`, and its gradient in the whitened `z` as `[G,B,d]`."""
     whitened, groups = _rescale(z - kernels.origin, kernels.scale), kernels.groups
-    one_group = functools.partial(_from_products, plan.reach <= _UNDERFLOW_REACH, whitened)
-    batch = plan.block_size // (_CPU_BATCH_DIVISOR if on_cpu() else 1) // (len(z) * groups.bias.shape[1])
-    sums, slopes = map_in_chunks(jax.checkpoint(one_group, prevent_cse=False), groups, batch)
 
-    # Rounding costs ε times the largest term. Below ε^(-1/2), which is 54² in float32, half the digits stay.
-    harmless = float(jnp.finfo(z.dtype).eps) ** -0.5
-    if plan.reach <= math.sqrt(harmless):
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_group(pair: tuple) -> tuple[jax.Array, jax.Array]:
+        group, centre = pair[0].whitened(kernels.scale), pair[1]
+        return _from_products(plan.reach <= _UNDERFLOW_REACH, whitened - centre[None], group)
+
+    batch = plan.block_size // (_CPU_BATCH_DIVISOR if on_cpu() else 1) // (len(z) * groups.anchors.shape[1])
+    sums, slopes = map_in_chunks(one_group, (groups, kernels.centres), batch)
+    if isinstance(groups, _Whitened):
         return sums, slopes
+
+    # Rounding costs ε times the largest term. Below ε^(-1/2), half the digits stay.
+    harmless = float(jnp.finfo(z.dtype).eps) ** -0.5
     # The error in |z - a|² is about ε (|z - centre|² + |z - origin| |z - a|) for the nearest anchors.
     squared_gaps = jnp.maximum(-2 * sums, 1)
-    product_terms = jnp.square(whitened[None] - groups.centres[:, None]).sum(-1)
+    product_terms = jnp.square(whitened[None] - kernels.centres[:, None]).sum(-1)
     shift_terms = jnp.linalg.norm(whitened, axis=1)[None] * jnp.sqrt(squared_gaps)
     accurate = product_terms + shift_terms < harmless + _MAX_CANCELLATION * squared_gaps
 
     def mend(sums: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Accurate entries stay: far from a group, the products tell its anchors apart better.
-        new_sums, new_slopes = _from_differences(z, kernels)
+        new_sums, new_slopes = _from_differences(z, groups, kernels.scale)
         return jnp.where(accurate, sums, new_sums), jnp.where(accurate[..., None], slopes, new_slopes)
 
     # Without the checkpoint, the backward pass would keep the unused branch's residuals for every tile.
@@ -241,10 +265,9 @@ def _sums_and_slopes(plan: _Plan, z: jax.Array, kernels: Kernels) -> tuple[jax.A
     return mend_if_needed(sums, slopes)
 
 
-def _from_products(nearby: bool, z: jax.Array, group: _Groups) -> tuple[jax.Array, jax.Array]:
+def _from_products(nearby: bool, z: jax.Array, group: _Whitened) -> tuple[jax.Array, jax.Array]:
     """One group's sums and slopes, from `|z - a|² = |z|² + |a|² - 2 z·a`."""
-    anchors, bias, centre = group
-    z = z - centre[None]
+    anchors, bias = group
     logits = dot_products(z, anchors) + bias[None]
     half_norms = 0.5 * (z * z).sum(1)
     # Finding the peak takes two passes over the tile, and only guards against underflow.
@@ -254,7 +277,7 @@ def _from_products(nearby: bool, z: jax.Array, group: _Groups) -> tuple[jax.Arra
     return jnp.log(total) + peak - half_norms, matmul(weights, anchors) / total[:, None] - z
 
 
-def _from_differences(z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Array]:
+def _from_differences(z: jax.Array, groups: _Raw, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Every group's sums and slopes by an online softmax, from `a - z` taken before any shift or scaling.
 
     A step takes one anchor of each group, so its arrays are no larger than the slopes, even under `vmap`.
@@ -263,7 +286,7 @@ def _from_differences(z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Ar
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_anchor(state: tuple, step: list) -> tuple[tuple, None]:
         (peak, total, moment), (anchors, real) = state, step
-        gaps = _rescale(jnp.where(real[:, None, None], anchors[:, None] - z[None], 0), kernels.scale)
+        gaps = _rescale(jnp.where(real[:, None, None], anchors[:, None] - z[None], 0), scale)
         logits = jnp.where(real[:, None], -0.5 * (gaps * gaps).sum(-1), -jnp.inf)
         new_peak = jax.lax.stop_gradient(jnp.maximum(peak, logits))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak)
@@ -275,7 +298,7 @@ def _from_differences(z: jax.Array, kernels: Kernels) -> tuple[jax.Array, jax.Ar
     def add_run(state: tuple, index: jax.Array) -> tuple[tuple, None]:
         return jax.lax.scan(add_anchor, state, [x[:, index].swapaxes(0, 1) for x in runs])
 
-    anchors, real = kernels.raw_anchors, kernels.groups.bias != _LOG_ZERO
+    anchors, real = groups.anchors, groups.mask
     runs = [_split(x, 1, math.isqrt(x.shape[1])) for x in (anchors, real)]
     moment = jnp.zeros_like(anchors[:, :1] - z[None])
     start = jnp.full_like(moment[..., 0], _LOG_ZERO), jnp.ones_like(moment[..., 0]), moment

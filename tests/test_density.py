@@ -10,8 +10,7 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import gaussian_kde, multivariate_normal
 from sklearn.neighbors import KernelDensity
 
-from gkde_jax import kde_log_density, kde_loss
-from gkde_jax.density import evaluate_kernels, prepare_kernels
+from gkde_jax import density, kde_log_density, kde_loss
 from gkde_jax.theory import kde_bias, kde_variance
 from oddl_jax import theory
 
@@ -67,17 +66,19 @@ def strict_settings():
 KINDS = pytest.mark.parametrize("kind", ["scalar", "diagonal", "full"])
 
 
-@pytest.mark.parametrize(("kind", "block_size"), [("scalar", 500), ("diagonal", 100), ("full", 5)])
+@KINDS
+@pytest.mark.parametrize("block_size", [None, 5, 100, 500])
 def test_matches_the_oracle_at_any_tile_size(kind, block_size):
     z, anchors, mask = problem()
     got = kde_log_density(z, anchors, bandwidth_of(kind), mask=mask, block_size=block_size)
     np.testing.assert_allclose(got, oracle(z, anchors, bandwidth_of(kind), mask), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("shift", "gap"), [(0, 0), (30, 0), (1e6, 0), (0, 1e3)])
 @KINDS
-def test_keeps_its_digits(kind, shift, gap):
-    dtype = "bfloat16" if (kind, shift) == ("full", 30) else "float32"
+@pytest.mark.parametrize(
+    ("shift", "gap", "dtype"), [(1e6, 0, "float32"), (0, 1e3, "float32"), (30, 0, "bfloat16")]
+)
+def test_keeps_its_digits(kind, shift, gap, dtype):
     z, anchors, mask = problem()
     z = jnp.asarray(z + shift + gap * (np.arange(B) % C)[:, None], dtype)
     anchors = jnp.asarray(anchors + shift + gap * np.arange(C)[:, None, None], dtype)
@@ -89,13 +90,10 @@ def test_keeps_its_digits(kind, shift, gap):
 def test_agrees_with_scikit_learn_and_scipy():
     z, anchors, _ = problem()
     expected = KernelDensity(bandwidth=0.6).fit(anchors[0]).score_samples(z)
-    every = np.ones((C, N), bool)
-    np.testing.assert_allclose(
-        kde_log_density(z, anchors, np.float32(0.6), mask=every)[:, 0], expected, rtol=1e-4
-    )
+    np.testing.assert_allclose(kde_log_density(z, anchors, 0.6)[:, 0], expected, rtol=1e-4)
     peer = gaussian_kde(anchors[0].T.astype(float))
     np.testing.assert_allclose(
-        kde_log_density(z, anchors, peer.covariance, mask=every)[:, 0], peer.logpdf(z.T), rtol=1e-4
+        kde_log_density(z, anchors, peer.covariance)[:, 0], peer.logpdf(z.T), rtol=1e-4
     )
 
 
@@ -160,16 +158,18 @@ def test_a_narrow_kernel_scores_its_own_points_under_vmap():
     np.testing.assert_allclose(got, expected, atol=1e-3)
 
 
-def test_usual_problems_need_no_differences():
+def test_usual_problems_need_no_differences(monkeypatch):
+    monkeypatch.setattr(density, "_from_differences", lambda *_: (jnp.nan, jnp.nan))
+
     @jax.jit
-    def without_raw_anchors(z, anchors, h):
-        kernels = prepare_kernels(anchors, h, np.arange(60).reshape(3, 20) < 35)
-        return evaluate_kernels(kernels._replace(raw_anchors=anchors * jnp.nan), z)[:, :2]
+    def without_differences(z, anchors, h):
+        kernels = density.prepare_kernels(anchors, h, np.arange(60).reshape(3, 20) < 35)
+        return density.evaluate_kernels(kernels, z)[:, :2]
 
     z, anchors = np.split(np.random.default_rng(0).standard_normal((4, 20, 64), np.float32) + 100, [1])
-    assert np.isfinite(without_raw_anchors(z[0], anchors, 1e-3)).all()
-    assert np.isfinite(without_raw_anchors(anchors[0], anchors, 0.3)).all()
-    assert np.isnan(without_raw_anchors(anchors[0], anchors, 1e-3)).any()
+    assert np.isfinite(without_differences(z[0], anchors, 1e-3)).all()
+    assert np.isfinite(without_differences(anchors[0], anchors, 0.3)).all()
+    assert np.isnan(without_differences(anchors[0], anchors, 1e-3)).any()
 
 
 def test_vmap_keeps_the_differences_behind_a_branch_and_small():
