@@ -29,7 +29,7 @@ def task_log_densities(task, x, h):
 
 
 # Most kernels underflow at the narrow bandwidth.
-@pytest.mark.parametrize("bandwidth", [0.5, 0.17, 0.05])
+@pytest.mark.parametrize("bandwidth", [0.5, 0.17, 0.05, 0.01])
 def test_the_stacked_bank_follows_equations_1_6_7_and_8(bandwidth):
     data = blobs()
     keep = (data.y_train != 0) | (np.arange(len(data.y_train)) % 4 == 0)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -234,6 +235,21 @@ def test_a_load_that_a_save_overtakes_gets_one_whole_version(saved, monkeypatch)
     loaded = GKDEClassifier.load(saved)
     np.testing.assert_array_equal(loaded.predict_proba(DATA.x_test), models[1].predict_proba(DATA.x_test))
     assert not pending
+
+
+def test_a_failed_read_leaves_no_other_running(saved, monkeypatch):
+    begun, ended = [], []
+
+    async def first_fails(_, infos):
+        begun.append(infos)
+        await asyncio.sleep(0.05 * (len(begun) > 1))
+        ended.append(infos)
+        raise OSError(2, "No such file")
+
+    monkeypatch.setattr(parts.ocp.type_handlers.NumpyHandler, "deserialize", first_fails)
+    with pytest.raises(ValueError, match="cannot read"):
+        parts.read_part(next(store.Store(saved).folder.glob("parts/state.*")))
+    assert len(ended) == len(begun) > 1
 
 
 def test_a_save_over_anothers_newer_save_is_refused(saved):

@@ -1,6 +1,7 @@
 """A fitted backbone: how it is made, applied and saved."""
 
 import dataclasses
+import functools
 import json
 import math
 from typing import Any
@@ -18,11 +19,13 @@ from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
 from continual_jax.data.images import Images
 from continual_jax.numerics import Array, PyTree
-from continual_jax.numerics.trees import as_dictionaries
+from continual_jax.numerics.trees import as_dictionaries, digest
 from continual_jax.settings import BackboneConfig, Config
 
 #: How many of the stream's first samples a backbone is fitted on.
 FITTING_SAMPLES = 500
+# Part of the feature cache's key: raise it when a network's arithmetic or preprocessing changes.
+_REVISION = 2
 
 
 class Backbone(struct.PyTreeNode):
@@ -108,6 +111,14 @@ class Backbone(struct.PyTreeNode):
     def gives_pixels(self) -> bool:
         """Whether the features are an image's pixels, from 0 to 1."""
         return len(self.shape) == 3 and self.passes_through and "origin" not in self.record
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """A hash of all that the features depend on, if they cost enough to be worth a cache on disk."""
+        if self.passes_through or self.config.name not in RECIPES:
+            return None
+        scale = [self.record["pixels"][name] for name in ("whites", "black")]
+        return digest([_REVISION, repr(self.network), self.variables, scale, jax.default_backend()])
 
     @property
     def pixels(self) -> PixelScale | None:

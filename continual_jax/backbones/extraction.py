@@ -16,11 +16,8 @@ from continual_jax.limits import MAX_MAGNITUDE
 from continual_jax.nn.layers import infer
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import bucket, in_threads, pad_rows
-from continual_jax.numerics.trees import digest
 from continual_jax.run.signals import stop_if_asked
 
-# Part of the feature cache's key: raise it when a network's arithmetic or preprocessing changes.
-_REVISION = 2
 # Hosts extract their shares apart from each other.
 _forward = parallel(infer, local=True)
 
@@ -36,10 +33,8 @@ def host_features(
     batches = map(backbone.checked, batches)
     if backbone.passes_through:
         blocks = [np.asarray(backbone.prepare(x)) for x in batches]
-    elif cache_dir and backbone.config.name in RECIPES:
-        scale = [backbone.record["pixels"][name] for name in ("whites", "black")]
-        key = digest([_REVISION, repr(backbone.network), backbone.variables, scale, jax.default_backend()])
-        blocks = [cached_rows(cache_dir, key, x, extract) for x in batches]
+    elif cache_dir and backbone.fingerprint:
+        blocks = [cached_rows(cache_dir, backbone.fingerprint, x, extract) for x in batches]
     else:
         blocks = [extract(x) for x in batches]
     features = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

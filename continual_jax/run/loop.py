@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from continual_jax.backbones.vision import RECIPES
 from continual_jax.devices import failing_together, highest, num_hosts
 from continual_jax.model import Model
 from continual_jax.numerics import Array
@@ -53,8 +52,7 @@ class Loop:
     ) -> None:
         self.model, self.stream, self.store, self.position = model, stream, store, position
         self.started, self.interval = time.monotonic() - position.seconds, interval
-        # Only a pretrained network's features are worth a trip through the cache.
-        self.cache_dir = cache_dir if model.backbone.config.name in RECIPES else None
+        self.cache_dir = cache_dir if cache_dir and model.backbone.fingerprint else None
         self.evaluation = Evaluation(model.backbone, stream, self.cache_dir)
         self.saving_seconds = 0.0
         self._ends = np.cumsum([0] + [len(samples) for _, samples in stream.stages]).tolist()

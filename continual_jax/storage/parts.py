@@ -1,11 +1,13 @@
 """One part of a model as an Orbax checkpoint."""
 
+import asyncio
 import contextlib
 import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,13 +75,29 @@ def read_part(path: epath.Path) -> Packed:
     return packed
 
 
+class _PatientHandler(ocp.type_handlers.NumpyHandler):
+    """Lets every read end before one's error is raised. Those that outlive Orbax's loop print tracebacks."""
+
+    async def deserialize(self, infos: Sequence, args: Any = None) -> list[np.ndarray]:
+        read = super().deserialize
+        arrays: list[np.ndarray] = []
+        for result in await asyncio.gather(*(read([info]) for info in infos), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            arrays += result
+        return arrays
+
+
 @contextlib.contextmanager
 def _checkpointer(path: epath.Path) -> Iterator[tuple[ocp.Checkpointer, epath.Path]]:
     """Also gives a name for `path` that Orbax can use: it takes `[`, `*` and `\\` in a path for syntax."""
     # A host reads and writes a part alone. Orbax's `v1.save` would wait for the others, whatever its options.
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    arrays = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _PatientHandler()), (jax.Array, ocp.type_handlers.ArrayHandler())
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=arrays)
     with contextlib.ExitStack() as stack:
         if is_local(path) and re.search(r"[][*?\\]|\.__lock", path.as_posix()):
             link = epath.Path(stack.enter_context(tempfile.TemporaryDirectory())) / "parts"
