@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from continual_jax.numerics.linalg import dot_products
 
@@ -22,6 +21,13 @@ def count_rows(mass: jax.Array, peak: jax.Array, groups: jax.Array, slots: int) 
     return jax.ops.segment_sum(
         jnp.stack([mass > 0, is_lone(mass, peak)], 1).astype(jnp.float32), groups, slots
     )
+
+
+def _cheapest(cost: jax.Array) -> jax.Array:
+    """`argmin` of positive columns, as a `min` with the row in the lowest bits: several times quicker."""
+    low = (1 << (len(cost) - 1).bit_length()) - 1
+    keys = cost.view(jnp.int32) & ~low | jnp.arange(len(cost), dtype=jnp.int32)[:, None]
+    return keys.view(jnp.float32).min(0).view(jnp.int32) & low
 
 
 class Merged(NamedTuple):
@@ -63,9 +69,9 @@ def merge_neighbours(z: jax.Array, mass: jax.Array, peak: jax.Array, groups: jax
             jnp.c_[moving.T, products[homes, rows]] * jnp.where(first > 0, first / mass[homes], 0)[:, None]
         )
         across, norms = jnp.split(jax.ops.segment_sum(terms, homes, len(z)), [count], axis=1)
-        cost = jnp.clip((norms + norms[movers].T - 2 * across) * weights, 0, 1e38)
+        cost = jnp.clip((norms + norms[movers].T - 2 * across) * weights, 1e-36, 1e37)
         allowed = (groups[:, None] == own) & (rows[:, None] != movers) & (mass[:, None] > 0)
-        partners = jax.lax.argmin(jnp.where(allowed, cost, jnp.inf), 0, np.int32)
+        partners = _cheapest(jnp.where(allowed, cost, 1e38))
 
         # A row that an earlier mover has picked stays where it is. So the first mover always succeeds.
         asked = jnp.where(valid, turns, count)
