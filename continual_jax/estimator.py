@@ -12,6 +12,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from continual_jax.data.checks import as_inputs, as_labels, as_weights
+from continual_jax.data.columns import Columns, Rows, name_key
+from continual_jax.data.frames import encode_frame, is_frame, without_extras
 from continual_jax.devices import library_settings, unpinned
 from continual_jax.limits import MAX_SPARSE_CELLS, check_limit
 from continual_jax.method import Method
@@ -27,7 +29,6 @@ class _Fitted(NamedTuple):
     """All that an estimator has learned. It is replaced in one assignment."""
 
     model: Model
-    feature_names: list[str] | None
     #: The estimator's parameters when it began.
     parameters: tuple
     #: The checksums of what it has loaded from each folder, or saved there. Saving changes only this.
@@ -37,9 +38,10 @@ class _Fitted(NamedTuple):
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that keeps learning.
 
-    Inputs are vectors `[N,D]` or images `[N,H,W]` or `[N,H,W,C]`, as arrays or data frames. Labels are any
-    integers or strings, and need not be declared ahead. After any exception or interrupt it is the old model
-    or the new one, and any number of threads may predict while one learns.
+    Inputs are vectors `[N,D]` or images `[N,H,W]` or `[N,H,W,C]`, or data frames, which may have text
+    categories and gaps. Labels are any integers or strings, and need not be declared ahead. After any
+    exception or interrupt it is the old model or the new one, and any number of threads may predict while
+    one learns.
 
     Args:
       preset: `"default"`, or `"paper"` for the method as published.
@@ -89,9 +91,10 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        if self._current.feature_names is None:
+        columns = self.model_.backbone.columns
+        if not (columns and columns.named):
             raise AttributeError("the estimator was not fitted on named columns")
-        return np.array(self._current.feature_names, object)
+        return np.array(columns.names, object)
 
     @property
     def predictor_(self) -> ModelPredictor:
@@ -160,7 +163,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             if not weights.any() and not old:
                 raise ValueError("sample_weight is zero for every sample")
             x, y, weights = x[kept], y[kept], weights[kept]
-        fitted = old or self._start(X, Batch(x, y, weights))
+        fitted = old or self._start(Batch(x, y, weights))
         model = fitted.model
         if not old and model.backbone.view(X) is not X and model.backbone.view(X).squash:
             x = self._inputs(X, fitted)[kept]  # Only now is it known how to decode the files.
@@ -176,21 +179,37 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         overrides = {"seed": self.random_state or 0, "backbone.name": name, **(self.config or {})}
         return self.method_type.config_type.create(self.preset, overrides)
 
-    def _start(self, X: Any, first: Batch) -> _Fitted:
+    def _start(self, first: Batch) -> _Fitted:
         custom = None if isinstance(self.backbone, str) else self.backbone
         model = Model.create(self.method_type, self._config(), first.x, first.y[:0], custom, first.weights)
         if model.backbone.learns_from_data and len(first.y) < model.opening_size:
             model = model.but(opening=first._replace(y=np.zeros(0, np.int32)).empty)
-        blank = BaseEstimator()  # `validate_data` sets attributes, which must not come ahead of the model.
-        if first.x.ndim == 2 and hasattr(X, "columns"):
-            validate_data(blank, X, skip_check_array=True)
-        names = blank.feature_names_in_.tolist() if hasattr(blank, "feature_names_in_") else None
-        return _Fitted(model, names, self._parameters, {})
+        return _Fitted(model, self._parameters, {})
 
-    def _inputs(self, X: Any, fitted: _Fitted | None) -> np.ndarray:
-        known = fitted.model.backbone.shape if fitted and not fitted.feature_names else None
+    def _rows(self, X: Any, columns: Columns | None) -> Rows:
+        """A data frame's rows, or those of a loaded table."""
+        if isinstance(X, Rows):
+            if columns and X.columns.names != columns.names:
+                raise ValueError(
+                    "the table's columns are not the model's: load it with TableOptions(columns=…)"
+                )
+            return X
+        if columns is None:
+            validate_data(BaseEstimator(), X, skip_check_array=True)  # It sets attributes, so not on `self`.
+        elif tuple(X.columns) != columns.names:
+            X = without_extras(X, columns)
+            if not columns.label or [*map(name_key, X.columns)] != [*map(name_key, columns.names)]:
+                validate_data(self, X, reset=False, skip_check_array=True)
+        return encode_frame(X, columns)
+
+    def _inputs(self, X: Any, fitted: _Fitted | None) -> Any:
+        columns = fitted.model.backbone.columns if fitted else None
+        if (columns or not fitted) and (isinstance(X, Rows) or is_frame(X)):
+            return self._rows(X, columns)
+        known = fitted.model.backbone.shape if fitted and not (columns and columns.named) else None
         if type(X) is np.ndarray and X.dtype.kind == "f" and X.size and X.shape[1:] == known:
             return as_inputs(X, "X")  # scikit-learn's checks would take as long as a prediction.
+        X = fitted.model.backbone.checked(X) if fitted and isinstance(X, Rows) else X
         # This gives scikit-learn's own messages for input that is not a table of numbers.
         X = fitted.model.backbone.view(X) if fitted else X
         x = check_array(X, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, input_name="X")
@@ -198,7 +217,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             validate_data(self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True)
         if sparse.issparse(x):
             if not fitted:  # One row shows whether the method takes this many features.
-                self._start(None, Batch(x[:1].toarray(), np.zeros(1), np.ones(1)))
+                self._start(Batch(x[:1].toarray(), np.zeros(1), np.ones(1)))
             check_limit(
                 x.shape[0] * x.shape[1], MAX_SPARSE_CELLS, "cells of a sparse matrix", "give it in batches"
             )
@@ -243,10 +262,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     @library_settings()
     def _save(self, folder: epath.PathLike, prepare: Callable[[Model], Model]) -> None:
-        (model, names, _, checksums), store = self._current, Store(folder)
-        save_model(
-            prepare(model), store, {"feature_names": names}, checksums.setdefault(str(store.folder), set())
-        )
+        (model, _, checksums), store = self._current, Store(folder)
+        save_model(prepare(model), store, known=checksums.setdefault(str(store.folder), set()))
 
     @classmethod
     @library_settings()
@@ -262,12 +279,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         defaults = model.config.create(preset).flat()
         changed = {key: value for key, value in settings.items() if value != defaults[key]}
         self = cls(preset, backbone if name == "custom" else name, changed or None, seed)
-        self._fitted = _Fitted(
-            model,
-            manifest.get("feature_names"),
-            self._parameters,
-            {str(store.folder): {manifest["checksum"]}},
-        )
+        self._fitted = _Fitted(model, self._parameters, {str(store.folder): {manifest["checksum"]}})
         return self
 
     def __sklearn_tags__(self) -> Any:

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import platform
+import textwrap
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,9 @@ import numpy as np
 from etils import epath
 
 from continual_jax.backbones import FITTING_SAMPLES
-from continual_jax.data import Dataset, load_dataset
+from continual_jax.data import Dataset, load_for_run
+from continual_jax.data.cells import CATEGORY
+from continual_jax.data.columns import Columns, Rows
 from continual_jax.devices import failing_together, is_writer, library_settings, num_hosts, require_same
 from continual_jax.method import Method
 from continual_jax.model import Model
@@ -69,17 +72,12 @@ def run(
     """
     started = time.monotonic()
     source = None if start_from is None else Store(start_from)
-    side = config.stream.image_side
-    shape = tuple(source.manifest()["input_shape"]) if source else (side, side) if side else None
-    data = (
-        load_dataset(dataset, config.seed, config.stream.holdout, shape)
-        if isinstance(dataset, str)
-        else dataset
-    )
+    saved = source.manifest() if source else None
+    data = load_for_run(dataset, config, saved) if isinstance(dataset, str) else dataset
     whole = make_stream(data, config.stream, config.seed)
     position = Position(data.fingerprint(), source is not None)
     if workdir is None:
-        identity = json.dumps([position.data, config.flat(), source and source.manifest()["parts"]])
+        identity = json.dumps([position.data, config.flat(), saved and saved["parts"]])
         workdir = f"runs/{method.name}-{digest(identity)[:8]}"
     store = Store(workdir)
 
@@ -97,6 +95,8 @@ def run(
             return json.loads(results_path.read_text())
         if is_writer() and not resumed and (earlier := _keep_earlier_run(store)):
             on_note(f"The earlier run's results are now in {earlier}.")
+        if isinstance(data.x_train, Rows):
+            on_note(_describe_columns(data.x_train.columns))
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
         position.seconds += time.monotonic() - started
@@ -160,6 +160,21 @@ def _count_samples(
     return {"train_samples": train, "test_samples": test, "skipped_samples": all_train - train}
 
 
+def _describe_columns(columns: Columns) -> str:
+    categories = [name for name, kind in zip(columns.names, columns.kinds, strict=True) if kind == CATEGORY]
+    roles = {
+        "Label": [columns.label] * bool(columns.label),
+        "Categories": categories,
+        "Left out": columns.left_out,
+    }
+    notes = (
+        f"{role}: {textwrap.shorten(', '.join(map(repr, names)), 200, placeholder=' and more')}."
+        for role, names in roles.items()
+        if names
+    )
+    return " ".join([f"{len(columns.names)} columns of inputs.", *notes])
+
+
 def describe_hardware() -> str:
     hosts = f", on each of {num_hosts()} hosts" if num_hosts() > 1 else ""
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}, {os.cpu_count()} cores{hosts}"
@@ -201,12 +216,14 @@ def _open(
         labels = np.unique(np.concatenate([samples.y for _, samples in stream.stages]))
         # A task-free model must not depend on where the first task ends.
         x = stream.opening(FITTING_SAMPLES) if method.task_free else start.x
-        return Model.create(method, config, x, labels), fresh, False
+        return Model.create(method, config, start.described(x), labels), fresh, False
     _refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
     model = load_model(source, [method])[0].caught_up
     model = model.but(method=dataclasses.replace(model.method, config=config))
     # Inputs or labels that do not suit the model must fail before anything is written.
-    model.backbone.checked(start.x), model.class_numbers(start.y)
+    table = isinstance(start.source, Rows)
+    model.backbone.prepare(model.backbone.checked(start.source if table else start.x)[:FITTING_SAMPLES])
+    model.class_numbers(start.y)
     return model, dataclasses.replace(fresh, known=len(model.taught)), False
 
 

@@ -7,6 +7,8 @@ MAX_COVARIANCE_FEATURES = 16_384
 MAX_FEATURES = 1_000_000
 #: Of a sparse matrix, which is made dense: 4 GiB as float64.
 MAX_SPARSE_CELLS = 1 << 29
+#: Of a table that is held whole: 2 GiB as float64.
+MAX_TABLE_CELLS = 1 << 28
 MAX_CLASSES = 10_000
 #: Squares of features, summed over a long stream, must fit a float32.
 MAX_MAGNITUDE = 1e14

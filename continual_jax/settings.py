@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 T = TypeVar("T")
 
-SCENARIOS = ("split", "permuted", "blurry", "recurring", "imbalanced")
+SCENARIOS = ("split", "ordered", "permuted", "blurry", "recurring", "imbalanced")
 BACKBONES = (
     "auto",
     "identity",
@@ -52,7 +52,10 @@ class StreamConfig:
     cycles: int = setting(2, "recurring: how often each task comes, with fresh samples.", least=1)
     imbalance: float = setting(10.0, "imbalanced: the largest class's size over the smallest's.", least=1)
     validation: float = setting(0.0, "Evaluates on this share of the training data.", least=0, most=0.9)
-    holdout: float = setting(0.2, "The test share of an image folder that has no splits.", least=0, most=0.9)
+    holdout: float = setting(0.2, "The test share of a folder or a table without splits.", least=0, most=0.9)
+    label: str = setting("", "A table's column of labels; empty is the last.")
+    categories: str = setting("", "A table's columns, comma-separated, whose numbers are categories.")
+    ignore: str = setting("", "A table's columns, comma-separated, to leave out.")
     image_side: int | None = setting(
         None, "Reads image files at this side; none suits them.", least=4, most=1024
     )

@@ -13,7 +13,9 @@ from continual_launch.methods import OWN, known_methods
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("model", None, "A training run's workdir, or a saved model.", required=True)
-flags.DEFINE_string("input", None, "An image, a folder of images, an .npy or an .npz.", required=True)
+flags.DEFINE_string(
+    "input", None, "An image, a folder of images, a table, an .npy or an .npz.", required=True
+)
 flags.DEFINE_string("output", "predictions.csv", "The CSV file to write.")
 flags.DEFINE_string("weights", None, "Where the backbone's pretrained weights are, if they have moved.")
 flags.DEFINE_list("method", [], f"For a model that is not the library's: {OWN}.")

@@ -13,6 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from continual_jax import experiment
+from continual_jax.data.sheets import is_table
 from continual_jax.devices import join_hosts
 from continual_jax.method import Method
 from continual_jax.settings import BACKBONES, SCENARIOS, Config, fields, parse
@@ -21,8 +22,11 @@ from continual_jax.storage.store import Store
 from continual_launch.command import CACHE, run_command
 
 FLAGS = flags.FLAGS
-flags.DEFINE_string("dataset", "digits", "digits, an .npz file, an image folder or a TFDS name.")
-flags.DEFINE_enum("scenario", None, SCENARIOS, "split if not given.")
+flags.DEFINE_string(
+    "dataset", "digits", "digits, an .npz, a .csv or .parquet table, an image folder or a TFDS name."
+)
+flags.DEFINE_string("label", None, "A table's column of labels; the last if not given.")
+flags.DEFINE_enum("scenario", None, SCENARIOS, "split if not given, or ordered for a table.")
 flags.DEFINE_integer("num_tasks", None, "5 if not given.")
 flags.DEFINE_enum("backbone", None, BACKBONES, "auto if not given.")
 flags.DEFINE_string(
@@ -42,6 +46,7 @@ flags.DEFINE_bool(
 )
 
 _SHORTHANDS = {
+    "label": "stream.label",
     "scenario": "stream.scenario",
     "num_tasks": "stream.num_tasks",
     "backbone": "backbone.name",
@@ -108,7 +113,11 @@ def configure(method: type[Method], point: dict[str, Any] | None = None) -> Conf
     for name, field in settings_of(method).items():
         if (given := FLAGS[f"config.{name}"].value) is not None:
             values[name] = parse(name, field, str(given))
-    return method.config_type.create(preset, values | (point or {}))
+    values |= point or {}
+    by_class = {"stream.class_order", "stream.order_seed"} & values.keys()
+    if is_table(epath.Path(FLAGS.dataset)) and not by_class:
+        values.setdefault("stream.scenario", "ordered")
+    return method.config_type.create(preset, values)
 
 
 def train(method: type[Method], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:

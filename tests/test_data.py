@@ -110,9 +110,9 @@ def test_medmnists_names(tmp_path):
 
 def test_unknown_file_types_get_the_supported_ones(tmp_path):
     (tmp_path / "a").mkdir()
-    (tmp_path / "a/table.csv").write_text("1,2")
-    with pytest.raises(ValueError, match=r"table.csv is not of a supported type.*npz.*folder.*TFDS"):
-        load_dataset(str(tmp_path / "a/table.csv"))
+    (tmp_path / "a/table.xlsx").write_text("1,2")
+    with pytest.raises(ValueError, match=r"table.xlsx is not of a supported type.*npz.*csv.*folder.*TFDS"):
+        load_dataset(str(tmp_path / "a/table.xlsx"))
     with pytest.raises(ValueError, match="no images of a supported type: JPEG, PNG"):
         load_dataset(str(tmp_path))
 

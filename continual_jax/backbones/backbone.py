@@ -13,10 +13,14 @@ from flax import struct
 
 from continual_jax.backbones import patches
 from continual_jax.backbones.catalogue import Function, build_network, choose_backbone, weights_source
+from continual_jax.backbones.origin import unless_wild
 from continual_jax.backbones.pixels import PixelScale, Spread
 from continual_jax.backbones.publisher import Conventions, read_conventions
+from continual_jax.backbones.tabular import as_vectors, fit_columns, vector_length
 from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
+from continual_jax.data.cells import CATEGORY_UNIT
+from continual_jax.data.columns import Columns, Rows
 from continual_jax.data.images import Images
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.trees import as_dictionaries, digest
@@ -38,6 +42,7 @@ class Backbone(struct.PyTreeNode):
       network: what `catalogue.build_network` gave.
       variables: the network's arrays, on the device.
       record: what is saved. Of pretrained weights that is a hash, their conventions and their revision.
+      columns: those of the table or the data frame that it was fitted on.
     """
 
     config: BackboneConfig = struct.field(pytree_node=False)
@@ -46,38 +51,49 @@ class Backbone(struct.PyTreeNode):
     network: Any = struct.field(pytree_node=False)
     variables: PyTree
     record: PyTree
+    columns: Columns | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
-    def fit(cls, recipe: Config, x: np.ndarray, custom: Any = None, weights: Any = None) -> "Backbone":
+    def fit(cls, recipe: Config, x: Any, custom: Any = None, weights: Any = None) -> "Backbone":
         """Fits on the first rows of `x`. `custom` is a function, a module or a `(module, variables)` pair."""
         x, shape = x[:FITTING_SAMPLES], x.shape[1:]
         config = dataclasses.replace(recipe.backbone, name=choose_backbone(shape, recipe))
         custom, given = custom if isinstance(custom, tuple) else (custom, None)
         record: PyTree = {}
-        network = build_network(config, shape, custom)
+        columns, shares = None, None if weights is None else np.asarray(weights[: len(x)], np.float64)
+        if isinstance(x, Rows):
+            columns, record["fill"] = fit_columns(x, shares)
+            x = as_vectors(x.values, columns, record["fill"])
+        network = build_network(config, x.shape[1:], custom)
         if len(shape) == 3:
             record["pixels"] = scale = PixelScale.fit(x, config.white, stretch=config.name != "custom")
             x = np.asarray(scale.apply(x))
         if config.name == "patches":
             record["patches"] = patches.fit(x, config, recipe.seed)
         elif network is None and config.center:
-            shares = None if weights is None else np.float64(weights[: len(x)])
-            record["origin"] = np.average(x.reshape(len(x), -1).astype(np.float64), 0, shares)
+            vectors = x.reshape(len(x), -1).astype(np.float64)
+            record["origin"] = unless_wild(np.average(vectors, 0, shares), vectors)
         elif given is not None:
             record["network"] = jax.device_get({kind: {"module": tree} for kind, tree in given.items()})
         elif isinstance(network, nn.Module) and not weights_source(config):
             record["network"] = jax.device_get(
-                jax.jit(network.init)(jax.random.key(recipe.seed), _probe(shape))
+                jax.jit(network.init)(jax.random.key(recipe.seed), _probe(x.shape[1:]))
             )
-        return cls.restore(config, shape, as_dictionaries(record), custom)
+        return cls.restore(config, shape, as_dictionaries(record), custom, columns)
 
     @classmethod
     def restore(
-        cls, config: BackboneConfig, shape: tuple[int, ...], record: PyTree, custom: Any
+        cls,
+        config: BackboneConfig,
+        shape: tuple[int, ...],
+        record: PyTree,
+        custom: Any,
+        columns: Columns | None = None,
     ) -> "Backbone":
         """Refuses weights, or a custom backbone, other than those that `record` describes."""
-        network = build_network(config, shape, custom[0] if isinstance(custom, tuple) else custom)
-        variables, probe = record.get("patches", record.get("network", {})), _probe(shape)
+        inner = (vector_length(columns),) if columns else shape
+        network = build_network(config, inner, custom[0] if isinstance(custom, tuple) else custom)
+        variables, probe = record.get("patches", record.get("network", {})), _probe(inner)
         if source := weights_source(config):
             network, variables, record = _pretrained(network, source, record, probe)
         if config.name == "custom":
@@ -87,7 +103,7 @@ class Backbone(struct.PyTreeNode):
             expected = record["probe"]
             if got.shape != expected.shape or np.abs(got - expected).max() > 0.02 * np.abs(expected).max():
                 raise ValueError("this backbone is not the one that the model was trained with")
-        self = cls(config, shape, math.prod(shape), network, jax.device_put(variables), record)
+        self = cls(config, shape, math.prod(inner), network, jax.device_put(variables), record, columns)
         if self.passes_through:
             return self
         output = got if isinstance(network, Function) else jax.eval_shape(network.apply, variables, probe)
@@ -95,7 +111,8 @@ class Backbone(struct.PyTreeNode):
 
     @property
     def learns_from_data(self) -> bool:
-        return "patches" in self.record or "origin" in self.record
+        # A custom network is not saved, so it cannot be fitted again.
+        return self.config.name != "custom" and bool({"patches", "origin", "fill"} & self.record.keys())
 
     @property
     def fine_tuned(self) -> bool:
@@ -130,10 +147,18 @@ class Backbone(struct.PyTreeNode):
         squash = isinstance(self.network, ImageNetwork) and self.network.conventions.squash
         return dataclasses.replace(x, squash=squash) if isinstance(x, Images) else x
 
+    def described(self, x: np.ndarray) -> Any:
+        """Inputs with their columns, if they are a table's, to fit another backbone on."""
+        return Rows(x, self.columns) if self.columns else x
+
     def checked(self, x: Any) -> Any:
         """Refuses inputs of another shape, or images on another scale. Traced values cannot be checked."""
         if x.shape[1:] != self.shape:
             raise ValueError(f"the model takes samples of shape {self.shape}, got {x.shape[1:]}")
+        if isinstance(x, Rows):
+            if not self.columns and not (x.values < CATEGORY_UNIT).all():
+                raise ValueError("the model began with an array, so it takes no categories or gaps")
+            return x.values
         if self.pixels and not any(isinstance(a, jax.core.Tracer) for a in (x, self.pixels.whites)):
             self.pixels.check(np.asarray(x))
         return x
@@ -141,6 +166,8 @@ class Backbone(struct.PyTreeNode):
     def prepare(self, x: Array) -> Array:
         """The network's inputs, or the features if it `passes_through`. NumPy stays on the host."""
         x = self.pixels.apply(x) if self.pixels else x
+        if self.columns:
+            x = as_vectors(x, self.columns, self.record["fill"])
         if self.passes_through:
             x = x.reshape(len(x), -1)
             # Subtracting before the cast keeps the digits of float64 data that lies far from the origin.

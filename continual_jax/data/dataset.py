@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from continual_jax.data.checks import as_inputs, as_labels, label_key
+from continual_jax.data.columns import FileRows, Rows
 from continual_jax.data.images import Images
 from continual_jax.numerics.trees import digest
 
-Inputs = np.ndarray | Images
+Inputs = np.ndarray | Images | Rows
+#: Inputs whose samples each have a place in their source, and a hash.
+Hashed = Images | FileRows
 
 _FEWEST_TO_HOLD_OUT = 10
 
@@ -49,8 +52,9 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A hash of the content."""
-        inputs = [x.hashes if isinstance(x, Images) else x for x in (self.x_train, self.x_test)]
-        return digest([*inputs, self.y_train, self.y_test])
+        inputs = [x.hashes if isinstance(x, Hashed) else x for x in (self.x_train, self.x_test)]
+        names = self.x_train.columns.names if isinstance(self.x_train, Rows) else ()
+        return digest([*inputs, self.y_train, self.y_test, *names])
 
 
 def _one_spelling(y: np.ndarray) -> np.ndarray:
@@ -67,8 +71,8 @@ def hold_out(x: Inputs, y: np.ndarray, share: float, seed: int) -> Dataset:
     return Dataset(x[~held], y[~held], x[held], y[held], held_out=True)
 
 
-def hold_out_files(x: Images, y: np.ndarray, share: float, seed: int) -> Dataset:
-    """Holds out about `share` of the files. A file's place follows from its content and the seed.
+def hold_out_files(x: Hashed, y: np.ndarray, share: float, seed: int) -> Dataset:
+    """Holds out about `share` of the files, or of a table's rows. A place follows from a hash and the seed.
 
     Two guards make exceptions, and only move files to the training split: a small class spares none, and an
     unlucky class gets back its highest draws until it has two thirds of the training files it should expect.
@@ -90,4 +94,8 @@ def hold_out_files(x: Images, y: np.ndarray, share: float, seed: int) -> Dataset
 
 def in_batches(x: Inputs, size: int = 2048) -> Iterator[np.ndarray]:
     """Decoded batches of `x`, in order."""
-    return x.batches() if isinstance(x, Images) else (x[i : i + size] for i in range(0, len(x), size))
+    return (
+        x.batches()
+        if isinstance(x, Images)
+        else (np.asarray(x[i : i + size]) for i in range(0, len(x), size))
+    )

@@ -12,7 +12,7 @@ from continual_jax.data.images import Images, Shape
 from continual_jax.data.layouts import Folder, find_splits
 
 # The last row cannot be decoded. It is listed so that such files are reported, not passed over.
-_SUFFIXES = {
+IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
     *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"),
@@ -50,7 +50,7 @@ def _walk(folder: epath.Path) -> Folder:
         if path.name.startswith(".") or path.name in _CLUTTER:
             continue
         if not path.is_dir():
-            entries += [path] if path.suffix.lower() in _SUFFIXES else []
+            entries += [path] if path.suffix.lower() in IMAGE_SUFFIXES else []
         elif (subfolder := _walk(path)).entries:
             entries.append(subfolder)
     return Folder(folder, _name(folder), entries)

@@ -3,11 +3,13 @@
 import csv
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from continual_jax.data import Dataset, Inputs, hold_out, in_batches
+from continual_jax.data.columns import Rows
+from continual_jax.data.dataset import Hashed
 from continual_jax.limits import check_classes
 from continual_jax.run.taught import sample_ids
 from continual_jax.settings import StreamConfig
@@ -42,6 +44,10 @@ class Samples:
     @property
     def x(self) -> np.ndarray:
         return np.concatenate(list(self.batches()))
+
+    def described(self, x: np.ndarray) -> Any:
+        """Inputs from this source, with their columns if it is a table."""
+        return Rows(x, self.source.columns) if isinstance(self.source, Rows) else x
 
 
 class Stage(NamedTuple):
@@ -88,6 +94,8 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
     rng = np.random.default_rng([seed, 2])
     order = _class_order(train.y, config)
     check_classes(len(order))
+    if config.scenario == "ordered":
+        return _ordered(train, test, config, data.held_out or config.validation > 0)
     if config.scenario == "permuted":
         return _permuted(train, test, order, config, rng)
 
@@ -157,10 +165,33 @@ def _long_tail(
     return rng.permutation(rows[keep])  # Otherwise the rare classes would all come early.
 
 
+def _ordered(train: Samples, test: Samples, config: StreamConfig, held_out: bool) -> Stream:
+    """Cuts the data set's own order into tasks. Each is tested on samples like those of its stretch."""
+    if config.class_order or config.order_seed is not None:
+        raise ValueError("the ordered scenario keeps the data's order, so it takes no order of classes")
+    num_tasks = config.num_tasks or min(5, len(train))
+    if num_tasks > len(train):
+        raise ValueError(f"{num_tasks} tasks need at least as many samples, but there are {len(train)}")
+    tasks = np.arange(len(train)) * num_tasks // len(train)
+    if held_out and isinstance(train.source, Hashed) and isinstance(test.source, Hashed):
+        before = np.searchsorted(train.source.rows[train.rows], test.source.rows[test.rows]) - 1
+        test_tasks = tasks[before.clip(0)]
+    else:  # Each class's test samples are dealt out as its training samples are.
+        test_tasks = np.full(len(test), num_tasks - 1)
+        for label in np.intersect1d(train.y, test.y):
+            own, rows = tasks[train.y == label], np.flatnonzero(test.y == label)
+            test_tasks[rows] = own[(2 * np.arange(len(rows)) + 1) * len(own) // (2 * len(rows))]
+    stages = [Stage(t, train[tasks == t][: config.samples_per_task]) for t in range(num_tasks)]
+    tests = [_thinned(test[test_tasks == t], config) for t in range(num_tasks)]
+    return Stream(stages, [np.unique(samples.y) for _, samples in stages], tests)
+
+
 def _permuted(
     train: Samples, test: Samples, classes: np.ndarray, config: StreamConfig, rng: np.random.Generator
 ) -> Stream:
     """Every task has all the classes, with its own permutation of the inputs, which makes other samples."""
+    if isinstance(train.source, Rows):
+        raise ValueError("the permuted scenario is for arrays and images, not for a table's named columns")
     stages, tests = [], []
     for task in range(config.num_tasks or 5):
         columns = rng.permutation(int(np.prod(train.source.shape[1:])))

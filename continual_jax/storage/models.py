@@ -12,6 +12,7 @@ from continual_jax.backbones import Backbone
 from continual_jax.backbones.backbone import encode
 from continual_jax.backbones.pixels import PixelScale, Spread
 from continual_jax.backbones.vision import RECIPES
+from continual_jax.data.columns import Columns
 from continual_jax.method import Method, Parts
 from continual_jax.model import Batch, Model
 from continual_jax.numerics import PyTree
@@ -20,9 +21,13 @@ from continual_jax.settings import BackboneConfig, Config, fields
 from continual_jax.storage.store import Store
 
 
-def model_parts(model: Model) -> Parts:
+def _learned(model: Model) -> Model:
     # The opening is learned afresh when it is complete, so until then the state only serves predictions.
-    learned = model.caught_up if model.opening else model
+    return model.caught_up if model.opening else model
+
+
+def model_parts(model: Model) -> Parts:
+    learned = _learned(model)
     parts = {"backbone": learned.backbone.record, **model.method.parts(learned.state)}
     if len(model.taught):
         parts["taught"] = {"ids": model.taught}
@@ -44,6 +49,8 @@ def save_model(
         "labels": model.labels.tolist(),
         "label_dtype": model.labels.dtype.name if model.labels.dtype.kind != "U" else "str",
     }
+    if columns := _learned(model).backbone.columns:
+        description["columns"] = columns._asdict()
     store.save(description | (extra or {}), model_parts(model), known)
 
 
@@ -82,7 +89,9 @@ def load_model(
     if old and manifest["config"]["backbone.fine_tune"] != resolved.fine_tune and resolved.name != "patches":
         resolved = dataclasses.replace(resolved, name="identity")  # A closed-form baseline saw the inputs.
     record = _backbone_from_format_1(parts["backbone"], resolved, shape) if old else parts["backbone"]
-    fitted = Backbone.restore(resolved, shape, record, backbone)
+    if (columns := Columns.saved_in(manifest)) and "fill" not in record:  # It is from before gaps were taken.
+        record = record | {"fill": record.get("origin", np.zeros(shape))}
+    fitted = Backbone.restore(resolved, shape, record, backbone, columns)
     method = kind.for_config(config)(config, fitted)
     held: dict[str, Any] = {
         name: Batch(**{"weights": np.ones(len(parts[name]["y"]), np.float32)} | parts[name])
