@@ -169,7 +169,9 @@ class Model:
         if self.fitted is not None:  # It was saved with the opening learned.
             return self.but(opening=None)
         x, y, weights = self.opening
-        fresh = Model.create(type(self.method), self.config, x, self.labels, weights=weights)
+        fresh = Model.create(
+            type(self.method), self.config, self.backbone.described(x), self.labels, weights=weights
+        )
         return fresh.but(taught=self.taught).learn(fresh.features(in_batches(x), len(y)), y, weights)[0]
 
     @property

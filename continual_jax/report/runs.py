@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from continual_jax.data import load_dataset
+from continual_jax.data import load_for_run
 from continual_jax.experiment import RESULTS
 from continual_jax.model import Model
 from continual_jax.run.evaluation import stream_features
@@ -85,7 +85,7 @@ def group_runs(runs: list[Run]) -> dict[str, list[Run]]:
 def embed_test_samples(run: Run, model: Model) -> tuple[np.ndarray, np.ndarray]:
     """The embeddings and labels of some test samples. The run's data must still be where it was."""
     config = model.config
-    data = load_dataset(run.results["dataset"], config.seed, config.stream.holdout, model.backbone.shape)
+    data = load_for_run(run.results["dataset"], config, Store(run.folder).manifest())
     if data.fingerprint() != Store(run.folder).manifest().get("run", {}).get("data"):
         raise ValueError(f"{run.results['dataset']} has changed since the run")
     stream = make_stream(data, config.stream, config.seed).for_model(model.backbone.view, model.taught[:0])
