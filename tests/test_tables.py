@@ -165,15 +165,20 @@ def test_ordered_deals_out_a_test_split_by_class():
     assert [np.bincount(test.y).tolist() for test in stream.tests[:2]] == [[20, 10], [0, 10, 20]]
 
 
-def test_reading_in_order(load, tmp_path, monkeypatch):
+def test_reading_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(sheets, "_CHUNK_CELLS", 1)
-    load("a,y\n" + "".join(f"{i},{i % 2}\n" for i in range(1000)) + "7,word\n")
-    chunks = read_in_order(str(tmp_path / "t.csv"), Config())
-    for start in (0, 500):
-        x, y = next(chunks)
-        assert (np.ravel(x).tolist(), y[:3].tolist()) == (list(range(start, start + 500)), [0, 1, 0])
-    with pytest.raises(ValueError, match="text follows the first rows' numbers"):
-        next(chunks)
+    path, text = tmp_path / "t.csv", "a,y\n \n" + "".join(f"{i:<2000},{i % 2}\n" for i in range(1500))
+    path.write_text(text)
+    x, y = zip(*read_in_order(str(path), Config()), strict=True)
+    assert len(x) == 3
+    assert (np.concatenate(x)[:, 0].tolist(), np.concatenate(y).tolist()) == ([*range(1500)], [0, 1] * 750)
+    for line, cause in [
+        ("7,word", "text follows the first rows' numbers"),
+        ("word,1", "row 1503, column 'a'"),
+    ]:
+        path.write_text(text + line)
+        with pytest.raises(ValueError, match=cause):
+            list(read_in_order(str(path), Config()))
 
 
 def test_a_table_of_images(load, tmp_path):

@@ -56,7 +56,7 @@ def as_vectors(x: Array, columns: Columns, fill: Array) -> Array:
 
 
 def _codes(hashes: Array) -> Array:
-    """Up to five ones among zeros, and none for a gap. Two values share a code once in about 170,000."""
+    """Up to five ones among zeros, and none for a gap. Two values share a code once in about 200,000."""
     places = (hashes[..., None] >> np.array(_SHIFTS, np.uint32)) % np.uint32(CODE_WIDTH)
     return (places[..., None] == np.arange(CODE_WIDTH, dtype=np.uint32)).any(-2) & (hashes[..., None] > 0)
 

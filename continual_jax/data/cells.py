@@ -17,8 +17,8 @@ OPEN = "open"
 CATEGORY_UNIT = 2.0**80
 
 # These include the marks that pandas reads as gaps, so that a file and its data frame agree.
-_GAPS = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
-_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(_GAPS, math.nan)
+GAPS = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(GAPS, math.nan)
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _EPOCH, _DAY = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC), datetime.timedelta(days=1)
 

@@ -111,7 +111,7 @@ class _Table:
         if (first := next(self.sheet.chunks, None)) is None:
             raise ValueError("it has a header but no rows")
         self.chunks = itertools.chain([first], self.sheet.chunks)
-        self.head = [cells[:HEAD] for cells in first.cells]
+        self.head = [first.cells(i, HEAD) for i in range(len(self.names))]
         known = known if known and known.named else None
         if self.sheet.decimal and options.label not in self.names and not known:
             self._require_header()
@@ -222,15 +222,18 @@ class _Table:
     def read(self) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
         """Each chunk's inputs, its labels' numbers, and its splits: 0 for train, 1 for test, 2 for val."""
         for chunk in self.chunks:
-            labels = self.label_column.add(chunk.cells[self.label], chunk.rows)
+            labels = self.label_column.add(chunk.cells(self.label), chunk.rows)
             yield self.inputs_of(chunk), labels, self._splits_of(chunk)
 
     def inputs_of(self, chunk: Chunk) -> Any:
         """`Rows`, or the paths of images."""
-        cells = [chunk.cells[i] for i in self.inputs]
         if self.columns:
+            cells = [
+                chunk.numbers(i, self.decimal) if kind == NUMBER else chunk.cells(i)
+                for i, kind in zip(self.inputs, self.columns.kinds, strict=True)
+            ]
             return self.columns.encode(cells, chunk.rows.tolist(), _ADVICE, self.decimal)
-        paths = [self.folder / str(cell).strip().replace("\\", "/") for cell in cells[0]]
+        paths = [self.folder / str(cell).strip().replace("\\", "/") for cell in chunk.cells(self.inputs[0])]
         for row, path in zip(chunk.rows, paths, strict=True):
             if not path.exists() or path.is_dir():
                 raise ValueError(
@@ -242,7 +245,7 @@ class _Table:
     def _splits_of(self, chunk: Chunk) -> np.ndarray:
         if self.split is None:
             return np.zeros(len(chunk.rows), np.int8)
-        names, known = list(map(name_key, chunk.cells[self.split])), ("train", *_TEST_SPLITS)
+        names, known = list(map(name_key, chunk.cells(self.split))), ("train", *_TEST_SPLITS)
         for row, name in zip(chunk.rows, names, strict=True):
             if name not in known:
                 raise ValueError(f"row {row}: the split is {name!r}, not one of {', '.join(known)}")
