@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, configure, features
+from helpers import blobs, command, configure, features
 from PIL import Image
 
 from continual_jax.backbones import Backbone
@@ -231,9 +231,10 @@ def test_the_encoding_does_not_depend_on_the_cuts():
 def test_a_growing_file_and_predictions_by_name(tmp_path):
     frame, path, workdir = NUMBERS.assign(y=DATA.y_train), tmp_path / "t.csv", tmp_path / "model"
     frame[:300].to_csv(path)
-    first = run(*configure("gkde"), str(path), workdir)
+    recipe = configure("gkde", **{"stream.scenario": "ordered", "stream.num_tasks": 1})
+    first = run(*recipe, str(path), workdir)
     frame[frame.columns[::-1]].to_csv(path)
-    second = run(*configure("gkde"), str(path), workdir, start_from=workdir)
+    second = run(*recipe, str(path), workdir, start_from=workdir)
     assert second["skipped_samples"] == first["train_samples"]
     assert first["train_samples"] + second["train_samples"] + second["test_samples"] == 480
     assert second["accuracy"] > 0.97
@@ -262,6 +263,11 @@ def test_categories_are_learned_saved_and_not_exported(tmp_path):
     frame.to_parquet(tmp_path / "t.parquet")
     write_predictions(loaded.model_, tmp_path / "t.parquet", tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv").label.tolist() == DATA.y_train.tolist()
+
+
+def test_a_command_takes_a_table_in_file_order():
+    settings = command("oddl-train", "--dataset=t.csv", "--label=kind", "--settings").stdout.split()
+    assert {"--config.stream.scenario=ordered", "--config.stream.label=kind"} <= set(settings)
 
 
 @pytest.mark.parametrize("count", [16, 480])

@@ -60,7 +60,9 @@ class Columns(NamedTuple):
             try:
                 values[i] = _encode(cells[i], kind, decimal)
             except TypeError:
-                raise ValueError(f"column {self.names[i]!r} must hold one number or text a cell") from None
+                raise ValueError(
+                    f"column {self.names[i]!r} must hold a real number or text in each cell"
+                ) from None
         numeric = np.array([kind != CATEGORY for kind in self.kinds])[:, None]
         if (bad := np.isinf(values) & numeric).any():
             row, i = np.argwhere(bad.T)[0]
@@ -92,6 +94,8 @@ def _encode(cells: np.ndarray, kind: str, decimal: str) -> Any:
     if cells.dtype.kind in "mM":
         start = np.datetime64(0, "D") if cells.dtype.kind == "M" else np.timedelta64(0, "D")
         cells = (cells - start) / np.timedelta64(1, "D")
+    if cells.dtype.kind == "c":
+        raise TypeError
     if kind == CATEGORY:
         return [as_category(cell, decimal) for cell in cells.tolist()]
     numbers = None

@@ -141,7 +141,8 @@ def _csv_chunks(path: epath.Path, encoding: str, separator: str, header: int, wi
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
-    last, held = 0, []
+    held: list[tuple[Any, np.ndarray]] = []
+    last = 0
     try:
         with path.open("rb") as file, arrow_csv.open_csv(file, *options) as batches:
             for batch in filter(len, batches):
