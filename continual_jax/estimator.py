@@ -11,13 +11,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from continual_jax.data.checks import as_inputs, as_labels, as_weights
+from continual_jax import prequential
+from continual_jax.anytime import Batch
+from continual_jax.data.checks import as_inputs, as_labels, as_weights, with_stranger
 from continual_jax.data.columns import Columns, Rows, name_key
 from continual_jax.data.frames import encode_frame, is_frame, without_extras
 from continual_jax.devices import library_settings, unpinned
 from continual_jax.limits import MAX_SPARSE_CELLS, check_limit
 from continual_jax.method import Method
-from continual_jax.model import Batch, Model
+from continual_jax.model import Model
 from continual_jax.predictor import ModelPredictor
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
@@ -44,7 +46,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     one learns.
 
     Args:
-      preset: `"default"`, or `"paper"` for the method as published.
+      preset: `"default"`, `"stream"` for time-ordered data, or `"paper"` for the method as published.
       backbone: `"auto"` chooses from the data. Otherwise a backbone's name, a function from a batch of
         inputs to features, a Linen module, or a `(Linen module, variables)` pair.
       config: any other settings by dotted name, such as `{"pool.anchors_per_class": 64}`.
@@ -123,10 +125,29 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
         `classes` adds labels to `classes_` ahead of their samples, with a probability of 0 until those come.
         """
+        return self._learn(self._continued(), X, y, sample_weight, ends_task=False, classes=classes)
+
+    @library_settings()
+    def test_then_train(self, X: Any, y: Any) -> np.ndarray:
+        """Predicts each sample and then learns it, as a loop of `predict` and `partial_fit` would.
+
+        An unfitted estimator has no answer for the first sample, and gives a value that is not a label.
+        """
+        old = self._continued()
+        x, y = self._labelled(old, X, y)
+        fitted = old or self._start(Batch(x, y, np.ones(len(y), np.float32)).rows(0, 1))
+        answers, model = prequential.test_then_train(
+            fitted.model, self._decoded(X, x, old, fitted), y, not old
+        )
+        predictions = (model.labels if old else with_stranger(model.labels))[answers]
+        self._fitted = fitted._replace(model=model)
+        return predictions
+
+    def _continued(self) -> _Fitted | None:
         old = getattr(self, "_fitted", None)
         if old and old.parameters != self._parameters:
             self._refuse_new_settings(old)
-        return self._learn(old, X, y, sample_weight, ends_task=False, classes=classes)
+        return old
 
     @property
     def _parameters(self) -> tuple:
@@ -153,26 +174,30 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def _learn(
         self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, ends_task: bool, classes: Any = None
     ) -> Self:
-        x = self._inputs(X, old)
-        if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        y = as_labels(column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y, len(x))
+        x, y = self._labelled(old, X, y)
         weights = np.ones(len(y), np.float32) if sample_weight is None else as_weights(sample_weight, len(y))
         kept = slice(None) if weights.all() else weights > 0
-        if not weights.all():
-            if not weights.any() and not old:
-                raise ValueError("sample_weight is zero for every sample")
-            x, y, weights = x[kept], y[kept], weights[kept]
-        fitted = old or self._start(Batch(x, y, weights))
-        model = fitted.model
-        if not old and model.backbone.view(X) is not X and model.backbone.view(X).squash:
-            x = self._inputs(X, fitted)[kept]  # Only now is it known how to decode the files.
+        if not old and not weights.any():
+            raise ValueError("sample_weight is zero for every sample")
+        fitted = old or self._start(Batch(x[kept], y[kept], weights[kept]))
+        model, x, y, weights = fitted.model, self._decoded(X, x, old, fitted)[kept], y[kept], weights[kept]
         if sample_weight is not None and not model.method.weighted:
             raise ValueError(f"sample_weight is for the defaults, and preset={self.preset} has no use for it")
         if classes is not None:
             model = model.with_labels(as_labels(classes, len(classes), "classes"))
         self._fitted = fitted._replace(model=model.teach(x, y, weights, ends_task) if len(y) else model)
         return self
+
+    def _labelled(self, old: _Fitted | None, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        x = self._inputs(X, old)
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        return x, as_labels(column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y, len(x))
+
+    def _decoded(self, X: Any, x: Any, old: _Fitted | None, fitted: _Fitted) -> Any:
+        """`x`, unless a new model's backbone wants the image files `X` decoded in another way."""
+        view = X if old else fitted.model.backbone.view(X)
+        return self._inputs(X, fitted) if view is not X and view.squash else x
 
     def _config(self) -> Config:
         name = self.backbone if isinstance(self.backbone, str) else "custom"
@@ -181,9 +206,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     def _start(self, first: Batch) -> _Fitted:
         custom = None if isinstance(self.backbone, str) else self.backbone
-        model = Model.create(self.method_type, self._config(), first.x, first.y[:0], custom, first.weights)
-        if model.backbone.learns_from_data and len(first.y) < model.opening_size:
-            model = model.but(opening=first._replace(y=np.zeros(0, np.int32)).empty)
+        model = Model.start(self.method_type, self._config(), first, custom)
         return _Fitted(model, self._parameters, {})
 
     def _rows(self, X: Any, columns: Columns | None) -> Rows:
@@ -257,7 +280,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         self._save(folder, lambda model: model)
 
     def export(self, folder: epath.PathLike) -> None:
-        """Saves a model that predicts the same, and has no memory of raw samples."""
+        """Saves the model after a refit, with no memory of raw samples."""
         self._save(folder, Model.without_samples)
 
     @library_settings()

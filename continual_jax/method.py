@@ -3,13 +3,15 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import flax.linen as nn
 import jax
 import numpy as np
 
+from continual_jax.anytime import Batch, Follower, Refit, through
 from continual_jax.backbones import Backbone
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.batching import padded_like
@@ -66,9 +68,31 @@ class Method(abc.ABC, Generic[State]):
         """`update` as the host calls it. Override it for what cannot be traced, such as a warning."""
         return self.update(state, *batch)
 
-    def can_wait(self, waiting: int, y: np.ndarray) -> bool:
-        """Whether an estimator may hold back `waiting` samples, the latest of classes `y`, for one update."""
-        return False
+    def due(self, waiting: int, y: np.ndarray) -> int:
+        """How many of `waiting` samples, and then those of classes `y`, an estimator must learn now.
+
+        The rest wait, and `schedule` says when they are learned.
+        """
+        return waiting + len(y)
+
+    def refits(self, learned: int) -> Iterator[Refit]:
+        """The refits to come after `learned` samples, by their counts alone. By default each brings one."""
+        return (Refit(count, count) for count in itertools.count(1))
+
+    def schedule(self, state: State, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
+        """The refits that the waiting samples bring, and then the next one.
+
+        Also returns notes that save time. They come back with the same state and more samples, or are None.
+        """
+        return through(self.refits(0), len(waiting.y)), None
+
+    def follower(self, state: State) -> Follower:
+        """Predicts between refits. Only a method that refits less often than each sample needs its own."""
+        return Follower(self.predictor(state))
+
+    def events(self, state: State) -> list:
+        """The changes that the method has found in the stream."""
+        return []
 
     def end_task(self, state: State) -> State:
         """The state at a task boundary. A task-free method leaves it as it is."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from continual_jax.anytime import Batch, Follower, Refit, through
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
+from continual_jax.backbones.catalogue import choose_backbone
 from continual_jax.backbones.extraction import device_features, host_features
 from continual_jax.data import Inputs, in_batches
 from continual_jax.data.checks import exact_array, label_key
@@ -20,19 +22,18 @@ from continual_jax.scores import Scores
 from continual_jax.settings import Config
 
 
-class Batch(NamedTuple):
-    """Samples that a model holds back, with their class numbers."""
+def _opening_size(method: Method | type[Method], backbone: str) -> int:
+    """The samples that settle a backbone. Only a task-free model must not depend on its first call."""
+    return (FITTING_SAMPLES if backbone == "patches" else 64) if method.task_free else 16
 
-    x: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
 
-    def after(self, earlier: "Batch | None") -> "Batch":
-        return Batch(*(np.concatenate(pair) for pair in zip(earlier or self.empty, self, strict=True)))
+class _Notes(NamedTuple):
+    """What was worked out for the same state, when fewer samples had been held back. It only saves time."""
 
-    @property
-    def empty(self) -> "Batch":
-        return Batch(*(column[:0] for column in self))
+    schedule: Any = None
+    follower: Follower | None = None
+    #: The model that stood for the opening, the samples that its backbone saw, and all that it was taught.
+    draft: "tuple[Model, int, int] | None" = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,12 +47,13 @@ class Model:
     labels: np.ndarray
     #: The first inputs, kept while there are too few to fit the backbone for good.
     opening: Batch | None = None
-    #: The features of small calls, which gather until they are worth an update.
+    #: The features of the samples since the last update.
     waiting: Batch | None = None
     #: The `sample_ids` of what commands have taught it, in order.
     taught: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
     #: The predictor, if it was saved with this state.
     fitted: Predictor | None = None
+    notes: _Notes = dataclasses.field(default_factory=_Notes)
 
     @classmethod
     def create(
@@ -78,12 +80,23 @@ class Model:
         method = kind.for_config(config)(config, backbone)
         return cls(method, backbone, method.init(backbone.dimension, len(labels)), labels)
 
+    @classmethod
+    def start(cls, kind: type[Method], config: Config, first: Batch, custom: Any = None) -> "Model":
+        """An untrained model to `teach`, beginning with `first`, which may be too few for its backbone."""
+        size = _opening_size(kind, choose_backbone(first.x.shape[1:], config))
+        x, y, weights = first.rows(0, size if kind.task_free else None)
+        model = cls.create(kind, config, x, y[:0], custom, weights)
+        if not model.backbone.learns_from_data or len(y) >= size:
+            return model
+        return model.but(opening=Batch(np.asarray(x[:0]), np.zeros(0, np.int32), weights[:0]))
+
     @property
     def config(self) -> Any:
         return self.method.config
 
     def but(self, **changes: Any) -> "Model":
-        return dataclasses.replace(self, fitted=changes.pop("fitted", None), **changes)
+        outdated = {"fitted": None} | ({"notes": _Notes()} if "state" in changes else {})
+        return dataclasses.replace(self, **outdated | changes)
 
     def class_numbers(self, y: np.ndarray) -> np.ndarray:
         """The class number of each label, or -1 if the model has not met it."""
@@ -107,9 +120,8 @@ class Model:
         check_classes(len(self.labels) + len(new))
         labels, dtype = exact_array([*self.labels.tolist(), *new.values()]), np.result_type(self.labels, y)
         labels = labels.astype(dtype) if dtype.kind == labels.dtype.kind else labels
-        return self.but(
-            labels=labels, state=self.method.grow(self.state, self.backbone.dimension, len(labels))
-        )
+        state = self.method.grow(self.state, self.backbone.dimension, len(labels))
+        return self.but(labels=labels, state=state, notes=self.notes._replace(schedule=None, draft=None))
 
     def features(self, batches: Iterable[np.ndarray], count: int) -> Array:
         """The features of `count` inputs on the device, with spare rows if the method takes padding."""
@@ -131,60 +143,113 @@ class Model:
 
     def teach(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, ends_task: bool = False) -> "Model":
         """The model after some labelled inputs."""
-        model = self.with_labels(y)
+        model = self.noted.with_labels(y)
         if model.opening and x.ndim == 4 and x.dtype != model.opening.x.dtype:
             model = model.caught_up  # The type tells the pixels' scale, so two cannot share an array.
-        batch = Batch(x, model.class_numbers(y), weights)
-        if model.opening is not None:
-            host_features(model.backbone, in_batches(x))  # Bad input must fail now.
-            batch = batch.after(model.opening)
-            model = model.but(opening=batch)
-            if len(batch.y) >= self.opening_size:
-                model = model.caught_up
-        elif self.method.can_wait(len(y) + (len(model.waiting.y) if model.waiting else 0), batch.y):
-            model = model.but(
-                waiting=batch._replace(x=host_features(model.backbone, [x])).after(model.waiting)
-            )
-        elif model.waiting:
-            model = model.but(
-                waiting=batch._replace(x=host_features(model.backbone, in_batches(x))).after(model.waiting)
-            ).caught_up
-        else:
-            model = model.learn(model.features(in_batches(x), len(y)), *batch[1:])[0]
+        model = model._taught(Batch(x, model.class_numbers(y), weights))
         return model.end_task() if ends_task else model
+
+    def _taught(self, batch: Batch) -> "Model":
+        if self.opening is not None:
+            host_features(self.backbone, in_batches(batch.x))  # Bad input must fail now.
+            model = self.but(opening=(batch := batch.after(self.opening)))
+            return model if len(batch.y) < self.opening_size else model._opened(self.opening_size)
+        model, held = self, len(self.waiting.y) if self.waiting else 0
+        due = self.method.due(held, batch.y)
+        if due - held >= (BLOCK if held else 1):  # These samples' features stay on the device.
+            (x, y, weights), batch, due = batch.rows(0, due - held), batch.rows(due - held), 0
+            model = model.caught_up.learn(model.features(in_batches(x), len(y)), y, weights)[0]
+        if len(batch.y):
+            model = model.queued(batch).learn_waiting(due)
+        # Where updates fall matters unless the method is task-free, so predicting must not move them.
+        return model if self.method.task_free else model.on_schedule
+
+    def queued(self, batch: Batch) -> "Model":
+        """With more inputs waiting."""
+        x = host_features(self.backbone, in_batches(batch.x))
+        return self.but(waiting=batch._replace(x=x).after(self.waiting))
+
+    def learn_waiting(self, count: int) -> "Model":
+        if not (self.waiting and count):
+            return self
+        rest = self.waiting.rows(count).after(None) if count < len(self.waiting.y) else None
+        return self.but(waiting=rest).learn(*self.waiting.rows(0, count))[0]
 
     @property
     def opening_size(self) -> int:
-        """The samples that settle the backbone. A task-free model must not depend on its first call."""
-        return FITTING_SAMPLES if self.method.task_free else 16
+        return _opening_size(self.method, self.backbone.config.name)
+
+    def _opened(self, size: int) -> "Model":
+        """The opening learned afresh, with a backbone that is fitted on `size` of its samples or more."""
+        assert self.opening
+        x, _, weights = self.opening.rows(0, size if self.method.task_free else None)
+        fresh = Model.create(
+            type(self.method), self.config, self.backbone.described(x), self.labels, weights=weights
+        )
+        return fresh.but(taught=self.taught)._taught(self.opening)
 
     def end_task(self) -> "Model":
         model = self if self.method.task_free else self.caught_up
         return model.but(state=self.method.end_task(model.state))
 
-    @functools.cached_property
-    def _caught_up(self) -> "Model":
-        if self.opening is None:
-            return self.but(waiting=None).learn(*self.waiting)[0]  # type: ignore[misc]
-        if self.fitted is not None:  # It was saved with the opening learned.
-            return self.but(opening=None)
-        x, y, weights = self.opening
-        fresh = Model.create(
-            type(self.method), self.config, self.backbone.described(x), self.labels, weights=weights
-        )
-        return fresh.but(taught=self.taught).learn(fresh.features(in_batches(x), len(y)), y, weights)[0]
-
     @property
     def caught_up(self) -> "Model":
         """The model with nothing held back."""
-        return self._caught_up if self.opening or self.waiting else self
+        model = self.on_schedule if self.opening else self
+        return model.learn_waiting(len(model.waiting.y)) if model.waiting else model
 
     @functools.cached_property
-    def predictor(self) -> tuple[Backbone, Predictor]:
+    def refits(self) -> tuple[list[Refit], Any]:
+        """`Method.schedule` for the samples that are waiting."""
+        waiting = self.waiting or Batch(*np.zeros((3, 0)))
+        return self.method.schedule(self.state, waiting, self.notes.schedule)
+
+    @functools.cached_property
+    def _draft(self) -> tuple["Model", int, int]:
+        """A model for the opening so far. Its backbone too is fitted only at a refit."""
+        assert self.opening
+        count, draft = len(self.opening.y), self.notes.draft
+        size = through(self.method.refits(0), count)[-2].learned
+        if self.fitted is not None:  # It was saved with the opening learned.
+            return self.but(opening=None, fitted=self.fitted), 0, count
+        if draft and draft[1] == size:
+            return draft[0].noted._taught(self.opening.rows(draft[2])), size, count
+        return self._opened(size), size, count
+
+    @functools.cached_property
+    def _on_schedule(self) -> "Model":
+        refits, notes = self.refits
+        if len(refits) > 1:
+            return self.learn_waiting(refits[-2].learned)
+        return self.but(notes=self.notes._replace(schedule=notes))
+
+    @property
+    def on_schedule(self) -> "Model":
+        """The model whose state is that of the latest refit. It is what predicts, and what is saved."""
+        if self.opening:
+            return self._draft[0].on_schedule
+        return self._on_schedule if self.waiting and self.fitted is None else self
+
+    @functools.cached_property
+    def follower(self) -> Follower:
         """Fitted on first use. It is a function of this model alone, so threads that race here agree."""
-        if self.fitted is not None:
-            return self.backbone, self.fitted
-        return self.caught_up.backbone, self.method.predictor(self.caught_up.state)
+        follower = self.notes.follower or self.method.follower(self.state)
+        return follower.after(self.waiting) if self.waiting else follower
+
+    @property
+    def noted(self) -> "Model":
+        """This model, with whatever its predictions have worked out."""
+        if self.opening:
+            return self.but(notes=_Notes(draft=vars(self).get("_draft", self.notes.draft)))
+        model = vars(self).get("_on_schedule", self)
+        return model.but(
+            notes=model.notes._replace(follower=vars(model).get("follower", model.notes.follower))
+        )
+
+    @property
+    def predictor(self) -> tuple[Backbone, Predictor]:
+        model = self.on_schedule
+        return model.backbone, model.follower.predictor if model.fitted is None else model.fitted
 
     def scores(self, x: Inputs) -> Iterator[Scores]:
         """Scores inputs in batches, because scores hold a value for every component and class."""
@@ -200,9 +265,8 @@ class Model:
         return bool(self.opening or self.waiting) or self.method.holds_raw_samples(self.state)
 
     def without_samples(self) -> "Model":
-        """A model that predicts the same, with its raw samples folded in or dropped."""
-        return self.caught_up.but(
-            state=self.method.without_samples(self.caught_up.state),
-            taught=self.taught[:0],
-            fitted=self.predictor[1],
-        )
+        """The model after a refit, with its raw samples folded in or dropped."""
+        model = self.caught_up
+        state = self.method.without_samples(model.state)
+        fitted = model.predictor[1] if state is model.state else None
+        return model.but(state=state, taught=self.taught[:0], fitted=fitted)

@@ -1,5 +1,7 @@
 """Predictors: pytrees of fitted arrays, which turn samples into class probabilities."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +24,11 @@ class Predictor(struct.PyTreeNode):
         A class that has not been learned has `-inf`.
         """
         raise NotImplementedError
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "Predictor":
+        """From its fields as they were saved, which are nested dictionaries."""
+        return cls(**saved)
 
     def scores(self, x: np.ndarray) -> Scores:
         """The logits on the host, with what each component said. By default there is one component."""

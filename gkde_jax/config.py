@@ -17,12 +17,46 @@ class PoolConfig:
 
     anchors_per_class: int = setting(256, "The most anchors that a class keeps.", least=1, most=4096)
     max_anchors: int = setting(6144, "Past this total, classes keep fewer, down to 2.", least=1, most=32768)
+    keep_samples: bool = setting(
+        False, "Leaves samples unmerged while they fit max_anchors, until an export."
+    )
+    kernel: str = setting(
+        "gaussian", "laplace has heavy tails, so its width matters less.", choices=("gaussian", "laplace")
+    )
     shrinkage: float | None = setting(None, "Of the bandwidth matrix; none adapts.", least=1e-4, most=1)
     sharpness: float | None = setting(None, "Anchor spread over twice H; none adapts.", above=0)
-    ridge: float = setting(0.3, "On the anchor weights. A large one gives the plain KDE.", least=0)
+    ridge: float | None = setting(
+        None, "On the weights; a large one gives the plain KDE; none adapts.", least=0
+    )
     balance: float | None = setting(
         None, "The power of rarity that scales a class; none adapts.", least=0, most=1
     )
+    spheres: float | None = setting(None, "The weight of a round Gaussian a class; none adapts.", least=0)
+    refit_each_until: int = setting(64, "Up to this many samples, an estimator refits after each.", least=0)
+    refit_growth: float = setting(0.25, "Then it refits when the stream has grown by this share,", above=0)
+    refit_every: int = setting(512, "or by this many samples.", least=1, most=4096)
+    correctors: bool = setting(False, "Corrects predictions by the latest errors. For time-ordered data.")
+
+    @property
+    def laplace(self) -> bool:
+        return self.kernel == "laplace"
+
+
+#: For time-ordered data, where each sample is predicted and then learned.
+STREAM: dict[str, Any] = {
+    "pool.correctors": True,
+    "pool.max_anchors": 512,
+    "pool.keep_samples": True,
+    # With these there is little to search for, so a refit is quick.
+    "pool.kernel": "laplace",
+    "pool.shrinkage": 0.2,
+    "pool.sharpness": 0.25,
+    "pool.balance": 0.0,
+    "pool.spheres": 0.0,
+    "pool.refit_each_until": 0,
+    "pool.refit_growth": 2.0,
+    "pool.refit_every": 896,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,4 +89,5 @@ class GKDEConfig(Config):
 
     pool: PoolConfig = PoolConfig()
 
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}, "stream": STREAM}
     PAPER = PaperGKDEConfig

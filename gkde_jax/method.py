@@ -1,12 +1,13 @@
 """GKDE as two methods: the paper's, and the default."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.anytime import Batch, Refit, through
 from continual_jax.method import Info, Method, Parts, numbered, numbered_parts
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import copied, in_blocks
@@ -14,10 +15,10 @@ from continual_jax.numerics.moments import Groups, first_match
 from gkde_jax.bank import ModelBank
 from gkde_jax.config import GKDEConfig, PaperGKDEConfig
 from gkde_jax.ridge import format_1
-from gkde_jax.ridge.predictor import RidgePredictor, fit_predictor
+from gkde_jax.ridge.fitting import Fit, fit
+from gkde_jax.ridge.method import RidgeMethod
 from gkde_jax.ridge.summary import (
     LEAST_TO_MERGE,
-    MOST_WAITING,
     Summary,
     add,
     empty_summary,
@@ -26,6 +27,9 @@ from gkde_jax.ridge.summary import (
 )
 from gkde_jax.ridge.ward import is_lone
 from gkde_jax.task import Encoder, TaskModel, train_task
+
+# A call of this many samples is a task, however few each class has. Smaller ones gather.
+_LEAST_TASK = 256
 
 
 class Tasks(NamedTuple):
@@ -72,7 +76,7 @@ class PaperGKDE(Method[Tasks]):
         return functools.reduce(Tasks.with_task, tasks, self.init(dimension, 0))
 
 
-class GKDE(Method[Summary]):
+class GKDE(RidgeMethod[Summary]):
     """An update's new classes are one task. A class that returns is merged into the task that first had it.
 
     `update` works under `jit` and `scan`, for as many classes as `init` was told.
@@ -81,8 +85,6 @@ class GKDE(Method[Summary]):
     name = "gkde"
     config_type = GKDEConfig
     paper = PaperGKDE
-    weighted = True
-    saved_predictor = RidgePredictor
 
     def init(self, dimension: int, num_classes: int) -> Summary:
         return empty_summary(self.config.pool, dimension, num_classes)
@@ -93,23 +95,30 @@ class GKDE(Method[Summary]):
         state = copied(state)
         task = _next_task(state.groups)
         for block in in_blocks(x, y, weights, by_class=True):
-            state = self._merged(_add_block(state, task, *block), LEAST_TO_MERGE)
+            state = self._merge(_add_block(state, task, *block), LEAST_TO_MERGE)
         return state, {}
 
-    def _merged(self, state: Summary, least: int) -> Summary:
+    def _merge(self, state: Summary, least: int) -> Summary:
         return _merge(state, self.config.pool, jax.device_put(np.int32(least)))[0]
 
-    def predictor(self, state: Summary) -> RidgePredictor:
-        return fit_predictor(self.end_task(state), self.config.pool)
+    def fit(self, state: Summary) -> Fit:
+        return fit(self.end_task(state), self.config.pool)
 
-    def can_wait(self, waiting: int, y: np.ndarray) -> bool:
-        return waiting < MOST_WAITING and np.bincount(y).max() < LEAST_TO_MERGE
+    def due(self, waiting: int, y: np.ndarray) -> int:
+        is_task = len(y) >= LEAST_TO_MERGE and (
+            len(y) >= _LEAST_TASK or np.bincount(y).max() >= LEAST_TO_MERGE
+        )
+        return (waiting + len(y)) * bool(is_task)
+
+    def schedule(self, state: Summary, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
+        learned = int(state.samples_seen) if notes is None else notes
+        return through(self.refits(learned), len(waiting.y)), learned
 
     def end_task(self, state: Summary) -> Summary:
         waiting = is_lone(*jax.device_get(state.anchors[1:3])).any()
-        return self._merged(copied(state), 1) if waiting else state
+        return self._merge(copied(state), 1) if waiting else state
 
-    def without_samples(self, state: Summary) -> Summary:
+    def merged(self, state: Summary) -> Summary:
         return self.end_task(state)
 
     def holds_raw_samples(self, state: Summary) -> bool:

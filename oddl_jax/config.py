@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from continual_jax.settings import Config, setting
-from gkde_jax import PoolConfig
+from gkde_jax.config import STREAM, PoolConfig
 
 _PAPER: dict[str, Any] = {
     "threshold": 0.2,
@@ -88,4 +88,8 @@ class ODDLConfig(ExpansionConfig):
     pool: PoolConfig = dataclasses.field(default_factory=PoolConfig)
     buffer_size: int = setting(2048, "Evicted samples that gather before they become anchors.", least=1)
 
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "default": {},
+        "stream": STREAM | {"buffer_size": 256},
+    }
     PAPER = PaperODDLConfig

@@ -1,43 +1,47 @@
-"""Default ODDL: the expansion loop as one compiled function, feeding default GKDE's summary.
+"""Default ODDL: a router that finds the changes in the stream, feeding default GKDE's summary.
 
 Nothing is trained by gradient, and no sample is thrown away: one that leaves the memory is folded into the
 component that explains it best.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.method import Info, Method, Parts
+from continual_jax.anytime import Batch, Refit, through
+from continual_jax.method import Info, Parts
 from continual_jax.numerics import Array
-from continual_jax.numerics.batching import BLOCK, capacity, copied, in_blocks
-from continual_jax.numerics.moments import Groups, Ranges, first_match
-from continual_jax.numerics.stacks import set_slot
+from continual_jax.numerics.batching import BLOCK, bucket, copied, in_blocks, pad_rows
+from continual_jax.numerics.moments import LABELS, Groups, Ranges, first_match
 from gkde_jax import PoolConfig
 from gkde_jax.ridge import format_1, summary
-from gkde_jax.ridge.predictor import RidgePredictor, fit_predictor
-from oddl_jax.config import ExpansionConfig, ODDLConfig
-from oddl_jax.expansion import decide, step_keys, warn_if_refused
-from oddl_jax.memory import Memory, append, empty_memory, remove, room
+from gkde_jax.ridge.fitting import Fit, fit
+from gkde_jax.ridge.method import RidgeMethod
+from gkde_jax.ridge.schedule import most_waiting
+from oddl_jax.config import ODDLConfig
+from oddl_jax.events import Event
+from oddl_jax.expansion import warn_if_refused
+from oddl_jax.memory import Memory, room
 from oddl_jax.paper import PaperODDL, format_1_memory
-from oddl_jax.prototypes import assess
+from oddl_jax.prototypes import assess, compare
+from oddl_jax.router import Router, empty_router, route
+
+# After a change of meaning, refits come as they did when the stream was this long.
+_RESTART = 64
 
 
-class Router(NamedTuple):
-    """Decides when to grow, and which component each sample belongs to."""
+class _Ahead(NamedTuple):
+    """The router, run on over the waiting samples. Counts are from the first of those."""
 
-    memory: Memory
-    #: They count samples, whatever their weights.
-    prototypes: Groups
-    ranges: Ranges
-    #: Samples that have left the memory, with their owners. They join the summary `buffer_size` at a time.
-    retired: Memory
-    samples_seen: Any
-    #: Whether `max_components` has stopped an expansion.
-    refused: Any
+    router: Router
+    routed: int
+    next_test: int
+    #: Where the stream began, and where its labels have changed their meaning.
+    changes: list[int]
 
 
 class ODDLState(NamedTuple):
@@ -45,7 +49,7 @@ class ODDLState(NamedTuple):
     summary: summary.Summary
 
 
-class ODDL(Method[ODDLState]):
+class ODDL(RidgeMethod[ODDLState]):
     """Task-free learning. Samples are taken in rounds of a fixed size, however the updates cut the stream.
 
     `update` works under `jit` and `scan`. Its `num_classes` counts a class once for each component with it.
@@ -55,15 +59,12 @@ class ODDL(Method[ODDLState]):
     config_type = ODDLConfig
     paper = PaperODDL
     task_free = True
-    weighted = True
-    saved_predictor = RidgePredictor
 
     def init(self, dimension: int, num_classes: int) -> ODDLState:
-        config, slots = self.config, capacity(num_classes)
-        sizes = config.memory_size, config.buffer_size + BLOCK + config.memory_size
-        memory, retired = (empty_memory(size, dimension, weighted=True) for size in sizes)
-        router = Router(
-            memory, Groups.empty(slots, dimension), Ranges.empty(dimension), retired, np.int32(0), np.False_
+        # A slot is cheap and a compilation is not, and components share classes.
+        config, slots = self.config, 32 if num_classes <= 16 else bucket(num_classes * 5 // 4, 256)
+        router = empty_router(
+            dimension, slots, config.memory_size, config.buffer_size + BLOCK + config.memory_size
         )
         return ODDLState(router, summary.empty_summary(config.pool, dimension, slots, config.buffer_size))
 
@@ -79,7 +80,7 @@ class ODDL(Method[ODDLState]):
 
     def _route(self, router: Router, last: bool, *block: Array) -> tuple[Router, Info]:
         scalars = jax.device_put((np.int32(self.config.seed), np.bool(last)))
-        return _route(self.config.expansion, router, *scalars, *block)
+        return route(self.config.expansion, router, *scalars, *block)
 
     def _absorb(self, router: Router, pool: summary.Summary, *least: int) -> ODDLState:
         counts = jax.device_put(np.array(least, np.int32))
@@ -110,14 +111,51 @@ class ODDL(Method[ODDLState]):
             raise ValueError(f"the components have more than {slots} classes in all: give init more")
         return ended if after <= slots else self._ended(self._roomier(state))
 
-    def without_samples(self, state: ODDLState) -> ODDLState:
+    def merged(self, state: ODDLState) -> ODDLState:
         return _with_summary_means(self._ended(state))
 
-    def predictor(self, state: ODDLState) -> RidgePredictor:
-        return fit_predictor(self._ended(state).summary, self.config.pool)
+    def fit(self, state: ODDLState) -> Fit:
+        router, pool = self._ended(state)
+        suspended = jax.device_get(router.drift.suspended)
+        active = ~suspended[_slots_in(router.prototypes, pool.groups)] if suspended.any() else None
+        return fit(pool, self.config.pool, active=active)
 
-    def can_wait(self, waiting: int, y: np.ndarray) -> bool:
-        return waiting < summary.MOST_WAITING
+    def events(self, state: ODDLState) -> list[Event]:
+        return state.router.events.read()
+
+    def due(self, waiting: int, y: np.ndarray) -> int:
+        # Where the latest refit was is worked out when a prediction needs it. It is among the rest.
+        older = waiting + len(y) - most_waiting(self.config.pool)
+        return older if older >= BLOCK // 2 else 0
+
+    def schedule(self, state: ODDLState, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
+        """Refits at a change of meaning too, and soon after it. `notes` is an `_Ahead`."""
+        ahead, refits = self._look_ahead(state, waiting, notes), []
+        for start, end in itertools.pairwise([*ahead.changes, None]):
+            age = 0 if start == ahead.changes[0] else max(_RESTART, self.config.pool.refit_each_until)
+            base = max(start, 0)
+            later = (Refit(base + r.arrived, base + r.learned) for r in self.refits(age + base - start))
+            if end is None:
+                refits += through(later, len(waiting.y))
+            elif end > 0:
+                refits += [*through(later, end - 1)[:-1], Refit(end, end)]
+        return refits, ahead
+
+    def _look_ahead(self, state: ODDLState, waiting: Batch, ahead: _Ahead | None) -> _Ahead:
+        count = len(waiting.y)
+        if ahead and count < ahead.next_test:
+            return ahead
+        router, routed = (ahead.router, ahead.routed) if ahead else (state.router, 0)
+        if count > routed:
+            router, size = copied(router), -(-(count - routed) // BLOCK) * BLOCK
+            for block in in_blocks(*(pad_rows(column[routed:], size) for column in waiting)):
+                router = self._route(router, False, *block)[0]
+        groups, seen, used = jax.device_get((router.prototypes.size, router.samples_seen, router.memory.size))
+        if groups > len(router.prototypes.mass):
+            return self._look_ahead(self._roomier(state), waiting, None)
+        changes = [0, *(event.position for event in router.events.read() if event.kind != "new")]
+        free = room(router.memory._replace(size=int(used)), int(seen), self.config.round_size)
+        return _Ahead(router, count, count + free, [position + count - int(seen) for position in changes])
 
     def holds_raw_samples(self, state: ODDLState) -> bool:
         waiting = state.router.memory.size or state.router.retired.size
@@ -128,7 +166,9 @@ class ODDL(Method[ODDLState]):
         saved, size = parts["prototypes"], int(memory.size)
         groups = Groups._make([*saved["groups"].T, np.float32(saved["counts"]), saved["means"], 0])
         scale = Ranges(parts["pool"]["low"], parts["pool"]["high"]).including(memory.x, memory.used).scale
-        columns = memory.x, assess(jax.device_put(groups), memory, scale)[1], memory.y
+        active = groups.mass > 0
+        owners = assess(jax.device_put(groups), active, memory, compare(groups, memory, scale))[1]
+        columns = memory.x, owners, memory.y
         rows = zip(*(np.asarray(column)[:size] for column in columns), strict=True)
         pool, predictor = format_1.migrate(
             parts, "component", self.config.pool, rows, self.config.buffer_size
@@ -138,58 +178,40 @@ class ODDL(Method[ODDLState]):
         return self.parts(_with_summary_means(ODDLState(router, pool))) | {"predictor": predictor}
 
 
+def _slots_in(prototypes: Groups, groups: Groups) -> np.ndarray:
+    """The slot of each group's prototype, and any for padding."""
+    ours, theirs = (
+        np.where(mass > 0, owners * LABELS + labels, -1)
+        for owners, labels, mass in jax.device_get((prototypes[:3], groups[:3]))
+    )
+    order = np.argsort(ours)
+    return order[np.searchsorted(ours[order], theirs)]
+
+
 def _with_summary_means(state: ODDLState) -> ODDLState:
     """Takes the prototypes from the summary. Any difference between the two could give a sample away."""
-    slots, groups = len(state.router.prototypes.mass), jax.device_get(state.summary.groups)
-    prototypes = jax.tree.map(lambda column: column[:slots] if column.ndim else column, groups)
-    return state._replace(router=state.router._replace(prototypes=prototypes))
+    router, groups = state.router, jax.device_get(state.summary.groups)
+    prototypes = jax.tree.map(lambda a: a[: len(router.prototypes.mass)] if a.ndim else a, groups)
+    drift = jax.device_get(router.drift)
+    if drift.last_seen.any():
+        slots, real = _slots_in(router.prototypes, prototypes), prototypes.mass > 0
+        drift = drift._make([*(a[..., slots] * real for a in drift[:4]), *drift[4:]])
+    # The router's ranges may reach to a sample that the summary's do not.
+    return state._replace(
+        router=router._replace(prototypes=prototypes, drift=drift, ranges=state.summary.ranges)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _route(
-    config: ExpansionConfig, router: Router, seed: int, last: jax.Array, x: Any, y: Any, weights: Any
-) -> tuple[Router, Info]:
-    """Passes a block through the memory, with a test whenever it is full. The `last` block empties it."""
-    size, places = (weights > 0).sum(dtype=jnp.int32), jnp.arange(config.memory_size)
+def _locate_or_shelter(
+    disputed: jax.Array, groups: Groups, owners: jax.Array, labels: jax.Array, real: jax.Array
+) -> jax.Array:
+    """A sample alone in a new group would be its own anchor, so it joins its class in another component.
 
-    def step(carry: tuple) -> tuple:
-        (memory, prototypes, ranges, retired, seen, refused), start, info, number, _ = carry
-        free = room(memory, seen, config.round_size)
-        count, full, rows = jnp.minimum(free, size - start), free <= size - start, start + places
-        new = Memory(x[rows], y[rows], None, weights[rows], jnp.zeros_like(memory.y))
-        memory, ranges = append(memory, new, places < count), ranges.including(new.x, places < count)
-
-        assessment, owners = assess(prototypes, memory, ranges.scale)
-        components = prototypes.num_owners
-        decision = decide(
-            config, assessment, memory, components, components, step_keys(seed, seen + count)[1]
-        )
-        # Only the samples that are new found a component. The rest go back to where they belong.
-        owners = jnp.where(full & decision.expand & (assessment.diversity > 0), components, owners)
-        leaving = jnp.where(full, decision.leaving, last & memory.used)
-        found = prototypes.locate(owners, memory.y, leaving)
-        prototypes = prototypes.add(found, memory.x, owners, memory.y, leaving.astype(jnp.float32))[0]
-        retired = append(retired, memory._replace(owners=owners), leaving)
-
-        refused |= full & decision.refused
-        router = Router(remove(memory, leaving), prototypes, ranges, retired, seen + count, refused)
-        estimate = jnp.where(full & (components > 0), assessment.discrepancies[0], jnp.nan)
-        row = {
-            "samples": seen + count,
-            "discrepancy": estimate,
-            "components": jnp.where(full, prototypes.num_owners, jnp.nan),
-        }
-        return router, start + count, set_slot(info, number, row), number + 1, start + count < size
-
-    gaps = jnp.full(len(y) // config.round_size + 2, jnp.nan, jnp.float32)
-    info = {"samples": jnp.zeros(len(gaps), jnp.int32), "discrepancy": gaps, "components": gaps}
-    return jax.lax.while_loop(lambda carry: carry[4], step, (router, jnp.int32(0), info, 0, True))[:3:2]
-
-
-def _locate_or_shelter(groups: Groups, owners: jax.Array, labels: jax.Array, real: jax.Array) -> jax.Array:
-    """A sample alone in a new group would be its own anchor, so it joins its class in another component."""
+    It stays if its label is `disputed`, because that component may have another meaning for it.
+    """
     slots, found = len(groups.mass), groups.locate(owners, labels, real)
     lone = (found >= slots) & (jax.ops.segment_sum(real.astype(int), found, slots + len(real))[found] == 1)
+    lone &= ~disputed[labels]
     choices = jnp.concatenate([groups.mass > 0, real & ~lone, real])
     home = first_match(labels, jnp.concatenate([groups.labels, labels, labels]), choices)
     return jnp.where(lone, jnp.concatenate([jnp.arange(slots, dtype=jnp.int32), found, found])[home], found)
@@ -203,8 +225,9 @@ def _absorb(
 
     def step(carry: tuple) -> tuple:
         retired, pool, _ = carry
-        x, y, _, weights, owners = jax.tree.map(lambda column: column[:size], retired.columns)
-        pool = summary.add(pool, _locate_or_shelter, x, owners, y, weights)
+        x, y, _, weights, owners, disputed = jax.tree.map(lambda column: column[:size], retired.columns)
+        locate = functools.partial(_locate_or_shelter, jnp.zeros(LABELS, bool).at[y].max(disputed))
+        pool = summary.add(pool, locate, x, owners, y, weights)
         pool, _ = summary.merge(pool, config, least[1])
         rest = jax.tree.map(
             lambda column: jnp.concatenate([column[size:], jnp.zeros_like(column[:size])]), retired.columns

@@ -11,13 +11,15 @@ from continual_jax.numerics import Array
 
 
 class Memory(NamedTuple):
-    """The first `size` rows are in use, oldest first. Only the default has weights and owners."""
+    """The first `size` rows are in use, oldest first. Only the default has the later fields."""
 
     x: Array
     y: Array
     size: Any
     weights: Any = None
     owners: Any = None
+    #: Whether the sample's label has had another meaning.
+    disputed: Any = None
 
     @property
     def used(self) -> jax.Array:
@@ -29,8 +31,8 @@ class Memory(NamedTuple):
         return self._replace(size=None)
 
 
-def empty_memory(capacity: int, dimension: int, weighted: bool = False) -> Memory:
-    extras = [np.zeros(capacity, dtype) for dtype in (np.float32, np.int32) if weighted]
+def empty_memory(capacity: int, dimension: int, owned: bool = False) -> Memory:
+    extras = [np.zeros(capacity, dtype) for dtype in (np.float32, np.int32, bool) if owned]
     return Memory(
         np.zeros((capacity, dimension), np.float32), np.zeros(capacity, np.int32), np.int32(0), *extras
     )

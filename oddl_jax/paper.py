@@ -155,8 +155,8 @@ class PaperODDL(Method[NeuralState]):
     def predictor(self, state: NeuralState) -> NeuralMixture:
         return self._mixture(self._end_round(state))
 
-    def can_wait(self, waiting: int, y: np.ndarray) -> bool:
-        return waiting < self.config.round_size
+    def due(self, waiting: int, y: np.ndarray) -> int:
+        return 0 if waiting + len(y) < self.config.round_size else waiting + len(y)
 
     def risks(self, state: NeuralState, x: np.ndarray, y: np.ndarray) -> Info:
         """The risks and their bounds, if they are tracked and a round has been learned."""

@@ -1,5 +1,6 @@
 """Checks on the arrays that users bring, made before anything learns from them."""
 
+import itertools
 import unicodedata
 from typing import Any
 
@@ -76,6 +77,13 @@ def exact_array(labels: list) -> np.ndarray:
     if min(labels) < -(2**63) or max(labels) >= (2**63 if min(labels) < 0 else 2**64):
         raise ValueError(f"no integer type holds both of the labels {min(labels)} and {max(labels)}")
     return np.array([int(label) for label in labels], np.int64 if min(labels) < 0 else np.uint64)
+
+
+def with_stranger(labels: np.ndarray) -> np.ndarray:
+    """The labels, and then a value that is none of them: "" or -1 if it can be."""
+    taken, text = set(labels.tolist()), labels.dtype.kind == "U"
+    stranger = next(value for n in itertools.count() if (value := "?" * n if text else -1 - n) not in taken)
+    return np.array([*labels.tolist(), stranger], object if labels.dtype == np.uint64 else None)
 
 
 def label_key(label: Any) -> Any:

@@ -14,6 +14,10 @@ from continual_jax.numerics.linalg import dot_products, matmul
 _LEAST_PANEL, _MAX_PANELS = 384, 6
 # A value is wild from this many ranges outside its column, far past any tail, if at most this share has it.
 _WILD, _RARE = 10, 0.02
+# From this many samples on, one is rare too.
+_ENOUGH = 16
+# The different wild values that can be found on each side of a column, and the share that makes a row wild.
+_PEELS, _WILD_ROW = 3, 0.25
 # Labels are below this, so that an owner and a label fit one int32.
 LABELS = 1 << 16
 
@@ -35,16 +39,25 @@ class Ranges(NamedTuple):
         )
         return Ranges(jnp.minimum(self.low, low.min(0)), jnp.maximum(self.high, high.max(0)))
 
-    def fences(self, x: jax.Array, weights: jax.Array) -> "Ranges":
-        """Where to winsorise `x`: a column's extreme is cut if it is rare and far from its other values."""
-        outer = self.including(x)
+    def fences(self, x: jax.Array, weights: jax.Array, total: Array) -> "Ranges":
+        """Where to winsorise `x`: a column's extremes are cut if they are rare and far from its other values.
+
+        `total` is the weight of the stream so far, with `x`.
+        """
+        outer, few = self.including(x), jnp.maximum(_RARE * weights.sum(), total >= _ENOUGH)
+
+        def peel(_: int, carry: tuple[Ranges, jax.Array]) -> tuple[Ranges, jax.Array]:
+            core, wild = carry
+            core = self.including(x, (x > core.low) & (x < core.high))
+            margin = jnp.where(core.high > core.low, _WILD * (core.high - core.low), jnp.inf)
+            far = (x > core.high + margin) | (x < core.low - margin)
+            rare = matmul(weights, far.astype(jnp.float32)) <= few
+            return core, wild | (far & rare)
 
         def examine() -> Ranges:
-            inner = self.including(x, (x > outer.low) & (x < outer.high))
-            margin = jnp.where(inner.high > inner.low, _WILD * (inner.high - inner.low), jnp.inf)
-            far = (x > inner.high + margin) | (x < inner.low - margin)
-            rare = matmul(weights, far.astype(jnp.float32)) <= _RARE * weights.sum()
-            return jax.tree.map(lambda a, b: jnp.where(rare & (abs(a - b) > margin), a, b), inner, outer)
+            wild = jax.lax.fori_loop(0, _PEELS, peel, (outer, jnp.zeros(x.shape, bool)))[1]
+            # A row that is mostly wild is so in the columns that are too sparse to judge too.
+            return self.including(x, ~wild & (wild.mean(1, keepdims=True) < _WILD_ROW))
 
         return jax.lax.cond(
             (outer.high - outer.low > _WILD * (self.high - self.low)).any(), examine, lambda: outer

@@ -8,32 +8,30 @@ from typing import Any
 import jax
 import numpy as np
 
+from continual_jax.anytime import Batch
 from continual_jax.backbones import Backbone
 from continual_jax.backbones.backbone import encode
 from continual_jax.backbones.pixels import PixelScale, Spread
 from continual_jax.backbones.vision import RECIPES
 from continual_jax.data.columns import Columns
 from continual_jax.method import Method, Parts
-from continual_jax.model import Batch, Model
+from continual_jax.model import Model
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.trees import as_dictionaries
 from continual_jax.settings import BackboneConfig, Config, fields
 from continual_jax.storage.store import Store
 
 
-def _learned(model: Model) -> Model:
-    # The opening is learned afresh when it is complete, so until then the state only serves predictions.
-    return model.caught_up if model.opening else model
-
-
 def model_parts(model: Model) -> Parts:
-    learned = _learned(model)
+    # The opening is learned afresh when it is complete, so until then the rest only serves predictions.
+    learned = model.on_schedule
     parts = {"backbone": learned.backbone.record, **model.method.parts(learned.state)}
     if len(model.taught):
         parts["taught"] = {"ids": model.taught}
     if model.method.saved_predictor:
         parts["predictor"] = model.predictor[1]
-    return parts | {name: batch for name in ("opening", "waiting") if (batch := getattr(model, name))}
+    held = {"opening": model.opening, "waiting": learned.waiting}
+    return parts | {name: batch for name, batch in held.items() if batch}
 
 
 def save_model(
@@ -49,7 +47,7 @@ def save_model(
         "labels": model.labels.tolist(),
         "label_dtype": model.labels.dtype.name if model.labels.dtype.kind != "U" else "str",
     }
-    if columns := _learned(model).backbone.columns:
+    if columns := model.on_schedule.backbone.columns:
         description["columns"] = columns._asdict()
     store.save(description | (extra or {}), model_parts(model), known)
 
@@ -100,7 +98,9 @@ def load_model(
     }
     if old:
         parts = as_dictionaries(method.from_format_1(_with_optax_states(parts)))
-    head = method.saved_predictor(**jax.device_put(parts["predictor"])) if method.saved_predictor else None
+    head = (
+        method.saved_predictor.restore(jax.device_put(parts["predictor"])) if method.saved_predictor else None
+    )
     held |= {"taught": parts["taught"]["ids"]} if "taught" in parts else {}
     labels = np.array(manifest["labels"], manifest["label_dtype"])
     state = method.restore(parts, fitted.dimension)

@@ -15,7 +15,8 @@ from continual_jax.numerics.batching import BLOCK, padded_like
 from continual_jax.numerics.moments import Groups, Ranges, add_to_means
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge import residuals
-from gkde_jax.ridge.predictor import RidgePredictor, fit_predictor
+from gkde_jax.ridge.fitting import fit
+from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.search import Choice
 from gkde_jax.ridge.summary import Anchors, Summary, empty_summary
 
@@ -81,9 +82,11 @@ def migrate(
         ranges,
         residuals.Residuals._make([sums, terms, terms]),
         limit,
+        mass.sum(),
     )
     summary = padded_like(jax.tree.map(lambda a, b: np.asarray(a, b.dtype), summary, template), template)
-    return summary, fit_predictor(summary, config, Choice(**{k: float(v) for k, v in parts["tuned"].items()}))
+    choice = Choice(**{name: float(value) for name, value in parts["tuned"].items()})
+    return summary, fit(summary, config, choice._replace(ridge=config.ridge)).predictor
 
 
 def _merge(

@@ -1,6 +1,7 @@
-"""The default's predictor: fitting it from a summary, and scoring with it."""
+"""The default's predictor."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,28 @@ from continual_jax.numerics import Array
 from continual_jax.numerics.batching import map_rows
 from continual_jax.numerics.linalg import matmul, squared_distances
 from continual_jax.predictor import Predictor
-from continual_jax.scores import Scores, class_table
-from gkde_jax.config import PoolConfig
-from gkde_jax.ridge.metric import Metric, fit_metric
-from gkde_jax.ridge.regression import anchor_norms, class_scores, fit_weights, select_all, unit_rows
-from gkde_jax.ridge.search import Choice, choose
-from gkde_jax.ridge.summary import Summary
+from continual_jax.scores import Scores
+from gkde_jax.ridge.correctors import Correctors, as_probabilities
+from gkde_jax.ridge.regression import kernel, stretch, unit_rows
+from gkde_jax.ridge.spheres import Spheres
+
+# A plain KDE needs a narrower kernel than the regression does. This is the power that it is raised to.
+_KDE_POWER = 4
+# Whitened features are cut here, so that a wild one's square stays finite.
+_FAR = 1e12
+
+
+class Pending(NamedTuple):
+    """The current step of samples. Those that have no weights yet count by their share of a KDE (Eq. 8)."""
+
+    x: Array  # [P,D]
+    columns: Array  # [P], their classes', and -1 for padding.
+    shares: Array  # [P], on the scale of the anchors' shares. 0 for one that is an anchor already.
+    errors: Array  # [P,c], of the probabilities that such a one was given.
 
 
 class RidgePredictor(Predictor):
-    """Its kernel is `exp(-sharpness × squared distance)`, once samples are whitened."""
+    """Its kernel is `exp(-sharpness × stretch(squared distance))`, once samples are whitened."""
 
     centre: Array  # [D]
     whitening: Array  # [D,D]
@@ -28,76 +41,99 @@ class RidgePredictor(Predictor):
     norms: Array  # [M], the anchors' squared lengths.
     shares: Array  # [M], of all the samples.
     weights: Array  # [M,c]
+    boost: Array  # [c], which favours rare classes. 0 rules a column out.
+    spheres: Spheres
     sharpness: Array
     temperature: Array
+    laplace: Array
     columns: Array  # [C], each class number's column of `weights`, or -1.
     components: Array  # [K,k], each task's or component's class numbers, as in `Scores`.
+    pending: Pending | None = None
+    correctors: Correctors | None = None
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> "RidgePredictor":
+        kinds = {"spheres": Spheres, "pending": Pending, "correctors": Correctors}
+        return cls(**saved | {name: kind(**saved[name]) for name, kind in kinds.items() if name in saved})
 
     def logits(self, x: Array) -> jax.Array:
-        return jnp.where(self.columns >= 0, self._evaluate(x)[0][:, self.columns], -jnp.inf)
+        return jnp.where(self.columns >= 0, self._evaluate(x)[:, self.columns], -jnp.inf)
 
     def scores(self, x: np.ndarray) -> Scores:
         # Small batches share one shape, and so one compilation and the very same rounding.
-        logits, log_density = map_rows(functools.partial(_evaluate, self._sharded), x, smallest=16)
-        columns = np.asarray(self.columns)
-        logits = np.where(columns >= 0, logits[:, columns], -np.inf)
-        # A novel sample may lie between known classes, or far from all of them.
-        return Scores.from_logits(logits, np.asarray(self.components), logits.max(1) + log_density / 2)
+        values, columns = map_rows(self._on_devices, x, smallest=16), np.asarray(self.columns)
+        logits = np.where(columns >= 0, values[:, columns], -np.inf)
+        return Scores.from_logits(logits, np.asarray(self.components), values[:, -1])
 
     def embed(self, x: np.ndarray) -> np.ndarray:
-        return map_rows(lambda batch: self._whiten_columns(batch).T, x)
+        return map_rows(self.whiten, x)
 
     @functools.cached_property
-    def _sharded(self) -> "RidgePredictor":
-        """With the anchors divided among the devices, and no array whose shape changes each task."""
-        divided = {name: getattr(self, name) for name in ("anchors", "norms", "shares", "weights")}
-        shared = replicate(self.replace(columns=None, components=None, **dict.fromkeys(divided)), local=True)
-        return shared.replace(**shard(divided, local=True))
+    def _on_devices(self) -> Any:
+        """`_evaluate`, with the anchors divided among the devices, and no array that each task reshapes."""
+        fixed = self.replace(columns=None, components=None)
+        if jax.local_device_count() > 1:
+            divided = {name: getattr(self, name) for name in ("anchors", "norms", "shares", "weights")}
+            fixed = replicate(fixed.replace(**dict.fromkeys(divided)), local=True)
+            fixed = fixed.replace(**shard(divided, local=True))
+        return functools.partial(_evaluate, fixed)
 
-    def _whiten_columns(self, x: Array) -> jax.Array:
+    def whiten(self, x: Array) -> jax.Array:
         # With the samples as columns, the model's matrices are read in place and not repacked at each call.
-        return matmul(self.whitening, jax.lax.optimization_barrier((x - self.centre).T))
+        return matmul(self.whitening, jax.lax.optimization_barrier((x - self.centre).T)).clip(-_FAR, _FAR).T
 
-    def _evaluate(self, x: Array) -> tuple[jax.Array, jax.Array]:
-        """Logits by column `[B,c]`, and the plain KDE's log-density `[B]`, less its constant."""
-        z = self._whiten_columns(x)
-        distances = (self.norms[:, None] - 2 * jax.lax.optimization_barrier(matmul(self.anchors, z))).T
-        logits = self.temperature * unit_rows(class_scores(distances, self.weights, self.sharpness))
-        log_density = jax.nn.logsumexp(jnp.log(self.shares) - self.sharpness * distances, 1)
-        return logits, log_density - self.sharpness * (z * z).sum(0)
+    def distances(self, z: jax.Array) -> jax.Array:
+        """`[B,M]`, to the anchors."""
+        products = jax.lax.optimization_barrier(matmul(self.anchors, jax.lax.optimization_barrier(z.T)))
+        return stretch(self.norms - 2 * products.T + (z * z).sum(1, keepdims=True), self.laplace)
+
+    def class_logits(self, x: Array, sums: jax.Array, boost: Array) -> jax.Array:
+        """Logits by column, from weighted kernel sums on any scale."""
+        logits = unit_rows(sums * boost) + self.spheres.weight * self.spheres.log_likelihoods(x)
+        return jnp.where(boost > 0, self.temperature * logits, -1e30)
+
+    def with_pending(
+        self, p: jax.Array, kernels: jax.Array, shares: Array, excess: jax.Array, targets: jax.Array
+    ) -> jax.Array:
+        """Mixes the pending samples into the probabilities `p`.
+
+        Args:
+          p: `[B,c]`.
+          kernels: `[B,M]`, each anchor's kernel over the nearest one's.
+          shares: `[M]`, or `[B,M]`.
+          excess: `[B,P]`, each pending sample's distance less the nearest anchor's, or infinity.
+          targets: `[P,c]`, their shares by class.
+        """
+        votes = matmul(jnp.exp(-(_KDE_POWER * self.sharpness * excess).clip(-40, 80)), targets)
+        return as_probabilities(p * (kernels**_KDE_POWER * shares).sum(1, keepdims=True) + votes)
+
+    def _evaluate(self, x: Array) -> jax.Array:
+        """`[B,c+1]`: the logits by column, and then the familiarity."""
+        count, pending = len(x), self.pending
+        x = jnp.concatenate([x, pending.x]) if pending else x
+        z = self.whiten(x)
+        # Only the correctors need to know what the pending samples get.
+        rows = slice(None if self.correctors else count)
+        distances = self.distances(z[rows])
+        nearest = distances.min(1, keepdims=True)
+        kernels = kernel(distances - nearest, self.sharpness)
+        logits = self.class_logits(x[rows], matmul(kernels, self.weights), self.boost)
+        # A novel sample may lie between known classes, or far from all of them.
+        log_density = jnp.log(matmul(kernels, self.shares)) - self.sharpness * nearest[:, 0]
+        familiarity = (logits.max(1) + log_density / 2)[:count]
+        if pending:
+            p, targets = jax.nn.softmax(logits), jax.nn.one_hot(pending.columns, len(self.boost))
+            excess = stretch(squared_distances(z[:count], z[count:]), self.laplace) - nearest[:count]
+            mixed = self.with_pending(
+                p[:count], kernels[:count], self.shares, excess, targets * pending.shares[:, None]
+            )
+            if self.correctors:
+                errors = jnp.where(pending.shares[:, None] > 0, targets - p[count:], pending.errors)
+                mixed = self.correctors.predict(
+                    mixed, z[:count], z[count:], errors, (pending.columns >= 0).sum()
+                )
+            logits = jnp.log(mixed)
+        return jnp.c_[jnp.where(self.boost > 0, logits, -jnp.inf), familiarity]
 
 
 _evaluate = jax.jit(RidgePredictor._evaluate)
-
-
-def fit_predictor(summary: Summary, config: PoolConfig, choice: Choice | None = None) -> RidgePredictor:
-    """Fits the metric and the weights to a merged summary. The kernel is searched for, unless it is given."""
-    anchors, groups = summary.anchors, summary.groups
-    mass, index, owners, labels, size = jax.device_get(
-        (anchors.mass, anchors.groups, *groups[:2], groups.size)
-    )
-    if not 0 < size <= len(labels):
-        raise ValueError(f"the state has room for 1 to {len(labels)} classes, but has met {size}")
-    owners, labels = owners[:size], labels[:size]
-    everything = select_all(mass, index, labels)
-    choice = choice or choose(summary, everything, config)
-
-    selection = everything.take(np.arange(len(everything.rows)))
-    metric, whitened, spread = fit_metric(summary, summary.scatter, choice.shrinkage, selection)
-    weights = fit_weights(
-        jax.jit(squared_distances)(whitened, whitened), selection, choice.sharpness / spread, config.ridge
-    )
-    scales = selection.rarity() ** choice.balance, selection.mass / selection.mass.sum()
-    kernel = jax.device_put([np.float32(choice.sharpness / spread), np.float32(choice.temperature)])
-    known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
-    columns[known] = np.arange(len(known))
-    components = class_table([labels[owners == owner] for owner in np.unique(owners)])
-    arrays = *_finish(metric, whitened, weights, *jax.device_put(scales)), *kernel, columns, components
-    return RidgePredictor(*arrays)
-
-
-@jax.jit
-def _finish(metric: Metric, anchors: jax.Array, weights: jax.Array, boost: Array, shares: Array) -> tuple:
-    # A product with this matrix is quicker than a triangular solve for each batch, above all a small one.
-    whitening = metric.whiten_offsets(jnp.eye(len(metric.scale), dtype=jnp.float32)).T
-    return metric.centre, whitening, anchors, anchor_norms(anchors, shares), shares, weights * boost

@@ -34,18 +34,19 @@ class Selection(NamedTuple):
     slots: np.ndarray
     classes: np.ndarray
 
-    def take(self, index: np.ndarray) -> "Selection":
+    def take(self, index: np.ndarray, size: int | None = None) -> "Selection":
         """Some rows, padded with a mass of 0."""
-        return Selection._make(
-            [*(pad_rows(column[index], bucket(len(index), 512)) for column in self[:4]), *self[4:]]
-        )
+        size = size or bucket(len(index), 512)
+        return Selection._make([*(pad_rows(column[index], size) for column in self[:4]), *self[4:]])
 
-    def rarity(self) -> np.ndarray:
-        """The mean class weight over each class's, by column, and 0 for a class that has no anchors here."""
-        totals = np.bincount(self.columns, self.mass, len(self.classes))
-        return np.divide(totals[totals > 0].mean(), totals, where=totals > 0, out=0 * totals).astype(
-            np.float32
-        )
+    def totals(self) -> np.ndarray:
+        """Each column's weight of samples."""
+        return np.float32(np.bincount(self.columns, self.mass, len(self.classes)))
+
+    def boost(self, balance: float) -> np.ndarray:
+        """Each column's rarity to a power, and 0 for a class that has no anchors here."""
+        totals = self.totals()
+        return np.power(totals / totals.sum(), -balance, where=totals > 0, out=0 * totals)
 
 
 def select_all(mass: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> Selection:
@@ -58,30 +59,51 @@ def select_all(mass: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> Sele
     return Selection(rows, mass[rows], groups[rows], columns[groups[rows]], *padded)
 
 
-def fit_weights(distances: Array, anchors: Selection, sharpness: float, ridge: float) -> jax.Array:
-    """`[M,c]` weights for the kernel `exp(-sharpness × distances)`. An anchor counts as its samples do."""
-    # Rounding can leave a nearly singular kernel matrix indefinite. A higher floor then mends it.
+def fit_weights(distances: Array, anchors: Selection, sharpness: float, ridge: float) -> tuple[Any, Any]:
+    """`solve`, with a higher floor on the ridge if rounding leaves the kernel matrix indefinite."""
     for floor in _LEAST_RIDGE * 10.0 ** np.arange(7):
-        diagonal = np.float32(1 + floor + ridge / np.where(anchors.mass > 0, anchors.mass, 1))
-        weights, corner = _solve(distances, *jax.device_put((anchors, np.float32(sharpness), diagonal)))
+        arguments = jax.device_put((anchors, *np.float32([sharpness, ridge, floor])))
+        factor, weights, corner = solve(distances, *arguments)
         if np.isfinite(jax.device_get(corner)):
             break
-    return weights
+    return factor, weights
 
 
 @jax.jit
-def _solve(distances: jax.Array, anchors: Selection, sharpness: float, diagonal: jax.Array) -> tuple:
+def solve(
+    distances: jax.Array, anchors: Selection, sharpness: Array, ridge: Array, floor: Any = _LEAST_RIDGE
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The Cholesky factor's transpose, the weights `[M,c]`, and a number that is NaN if it failed."""
     real = (anchors.mass > 0).astype(jnp.float32)[:, None]
-    kernel = jnp.exp(-jnp.minimum(sharpness * distances, _MAX_EXPONENT)) * real * real.T
-    # LAPACK wants columns, so the transpose of this symmetric matrix saves a copy.
-    factor = cholesky(kernel.at[jnp.diag_indices(len(real))].set(diagonal).T)
+    matrix = kernel(distances, sharpness) * real * real.T
+    # LAPACK wants columns, so the transposes save copies.
+    factor = cholesky(matrix.at[jnp.diag_indices(len(real))].set(diagonal(anchors.mass, ridge, floor)).T)
     targets = jax.nn.one_hot(anchors.columns, len(anchors.classes), dtype=jnp.float32) * real
-    return jax.scipy.linalg.cho_solve((factor, True), targets), factor[-1, -1]
+    return factor.T, jax.scipy.linalg.cho_solve((factor, True), targets), factor[-1, -1]
+
+
+def stretch(squares: jax.Array, laplace: Array) -> jax.Array:
+    """What the kernel falls with: the squared distance, or for Laplace's the distance itself."""
+    return jnp.where(laplace, jnp.sqrt(jnp.maximum(squares, 1e-30)), squares)
+
+
+def sharpness_of(relative: float, spread: float, laplace: bool) -> float:
+    """The kernel's factor, from that for distances in units of the anchors' spread."""
+    return relative / (spread**0.5 if laplace else spread)
+
+
+def kernel(distances: jax.Array, sharpness: Array) -> jax.Array:
+    return jnp.exp(-jnp.minimum(sharpness * distances, _MAX_EXPONENT))
+
+
+def diagonal(mass: Array, ridge: Array, floor: Any = _LEAST_RIDGE) -> jax.Array:
+    """The kernel matrix's, with the ridge: an anchor counts as its samples do."""
+    return 1 + floor + ridge / jnp.where(mass > 0, mass, 1)
 
 
 def class_scores(distances: jax.Array, weights: Array, sharpness: Array) -> jax.Array:
     """Weighted kernel sums `[B,c]`, over the nearest anchor's kernel so that they never underflow."""
-    return matmul(jnp.exp(-sharpness * (distances - distances.min(1, keepdims=True))), weights)
+    return matmul(kernel(distances - distances.min(1, keepdims=True), sharpness), weights)
 
 
 def unit_rows(scores: Any) -> Any:

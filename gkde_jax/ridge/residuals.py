@@ -23,6 +23,18 @@ class Residuals(NamedTuple):
     #: `Σ g² w`. Over its root, a sum's outer product is an orthogonal part of the weighted scatter.
     mass: jax.Array
 
+    def over_root(self, squares: jax.Array, slots: Any) -> jax.Array:
+        """The sums in `slots` over the root of a normaliser. A slot of -1 gives zeros."""
+        factors = jnp.where((slots >= 0) & (squares[slots] > 0), jax.lax.rsqrt(squares[slots]), 0)
+        return self.sums[slots] * factors[:, None]
+
+    def mean_squares(self, groups: Any, scale: jax.Array) -> jax.Array:
+        """The mean squared length of each group's scaled offsets."""
+        slots = slot(groups[:, None], np.arange(_SLOTS_A_GROUP))
+        return ((self.sums * scale) ** 2).sum(1)[slots].sum(1) / jnp.maximum(
+            self.variance[slots].sum(1), 1e-37
+        )
+
 
 def empty(dimension: int) -> Residuals:
     return Residuals._make(np.zeros(shape, np.float32) for shape in [(_SLOTS, dimension), _SLOTS, _SLOTS])

@@ -1,157 +1,166 @@
-"""Chooses the bandwidth matrix and the temperature from the summary alone, with no stored samples.
+"""Chooses the kernel by coordinate descent on the probes' log-loss, and then the temperature."""
 
-A quarter of the anchors are held out. An anchor is a mean, so it is easier than a sample: adding a residual
-of its group makes a realistic probe. The held-out anchors and the residuals are both taken out of the
-scatter first, or the least shrinkage would always look best.
-"""
-
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.numerics.batching import pad_rows
-from continual_jax.numerics.linalg import dot_products, matmul, squared_distances
 from gkde_jax.config import PoolConfig
-from gkde_jax.ridge import residuals
-from gkde_jax.ridge.metric import Metric, fit_metric
-from gkde_jax.ridge.regression import Selection, anchor_norms, class_scores, fit_weights, unit_rows
+from gkde_jax.ridge.metric import fit_metric
+from gkde_jax.ridge.probes import PROBES_AN_ANCHOR, Probes, make_probes, probe_distances, scatter_without
+from gkde_jax.ridge.regression import Selection, class_scores, sharpness_of, solve, unit_rows
+from gkde_jax.ridge.spheres import fit_spheres
 from gkde_jax.ridge.summary import Summary
 
-# The candidates and margins were chosen on validation data. The first of each list is the fallback.
-# Probes are few, so a shrinkage replaces the first only if it makes this share fewer errors.
-_SHRINKAGE_MARGINS = {0.3: 0.0, 0.8: 0.02, 0.99: 0.02, 0.003: 0.04}
-# The error is unimodal in the shrinkage, so an extreme is tried only if its neighbour is the best so far.
-_TRIED_AFTER = {0.99: 0.8, 0.003: 0.3}
-_SHARPNESSES = (1.0, 2.0)
-_BALANCES = (0.25, 0.5, 0.0)
+# Each kernel's ridge for data without noise, and then the ladders to try from there.
+_RIDGES: dict[str, Any] = {"gaussian": (0.3, [3.0, 30.0], [0.03]), "laplace": (0.05, [0.7, 7.0])}
 _TEMPERATURES = 0.25, 64.0
-# With too few anchors to search: a clear winner among ten classes then gets about 98%.
-_FALLBACK_TEMPERATURE = 6.0
 # Mixing thins the tails of the noise. On validation data, samples' odds of error were this times the probes'.
 _REAL_ODDS = 1.3
-# These bound the search's cost at about that of the final fit.
-_MAX_KEPT, _MAX_HELD, _PROBES = 1536, 512, 3072
+# With fewer samples a feature, the covariance's small eigenvalues are noise, which the probes do not show.
+_SAMPLES_TO_UNSHRINK = 5
+# A candidate must lower the loss by this many standard errors, over the held-out anchors.
+_SIGNIFICANT = 1.0
+# And by this share. The probes flatter the spheres, which need less data than the anchors that are left.
+_MARGIN, _SPHERES_MARGIN = 0.01, 0.2
 
 
 class Choice(NamedTuple):
-    shrinkage: float
-    sharpness: float
-    balance: float
-    temperature: float
+    """The defaults stand when there is too little data to search. They were chosen on validation data."""
+
+    shrinkage: float = 0.3
+    sharpness: float = 1.0
+    ridge: float = 0.3
+    balance: float = 0.25
+    spheres: float = 0.0
+    #: At 6, a clear winner among ten classes gets about 98%.
+    temperature: float = 6.0
 
 
-class _Probes(NamedTuple):
-    """Probe i is held-out anchor `rows[i]`, plus `signs[i]` times the residual in `slots[noise[i]]`."""
+class _Trial(NamedTuple):
+    choice: Choice
+    losses: np.ndarray  # Summed over each held-out anchor's probes.
+    errors: int
+    logits: jax.Array
 
-    held: Selection
-    slots: np.ndarray  # Padded with -1.
-    rows: np.ndarray
-    noise: np.ndarray
-    signs: np.ndarray
+    def beats(self, other: "_Trial", margin: float) -> bool:
+        gains = np.nan_to_num(other.losses, nan=1e9) - self.losses
+        least = max(_SIGNIFICANT * gains.std() * len(gains) ** 0.5, margin * self.losses.sum())
+        return gains.sum() > least and self.errors < other.errors
 
 
 def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
-    """Tries each candidate that `config` leaves open, and returns the one with the fewest errors."""
-    margins = _SHRINKAGE_MARGINS if config.shrinkage is None else {config.shrinkage: 0.0}
-    sharpnesses = _SHARPNESSES if config.sharpness is None else (config.sharpness,)
-    balances = _BALANCES if config.balance is None else (config.balance,)
-    best, rng = (
-        Choice(next(iter(margins)), sharpnesses[0], balances[0], _FALLBACK_TEMPERATURE),
-        np.random.default_rng(0),
-    )
-    kept, held = _split(anchors.groups, rng)
-    if len(held) < 4:
-        return best
+    """Searches over each setting that `config` leaves open."""
+    given = {name: value for name in Choice._fields if (value := getattr(config, name, None)) is not None}
+    samples = jax.device_get(summary.groups.mass).sum() / len(summary.scatter)
+    start = Choice(shrinkage=0.3 if samples > 2 else 0.8, ridge=_RIDGES[config.kernel][0])._replace(**given)
+    if (probes := make_probes(summary, anchors)) is None:
+        return start
+    attempt, coarseness = _trials(summary, probes, config.laplace)
+    best = attempt(start)
 
-    # A class gets probes in proportion to the root of its weight: between plain and balanced accuracy.
-    truth = anchors.columns[held]
-    shares = np.sqrt(np.bincount(anchors.columns, anchors.mass))[truth] / np.bincount(truth)[truth]
-    rows = np.searchsorted(shares.cumsum(), (np.arange(_PROBES) + 0.5) / _PROBES * shares.sum())
-    noise = residuals.draw(jax.device_get(summary.residuals.mass), anchors.groups[held][rows], _MAX_HELD, rng)
-    slots, noise = np.unique(noise, return_inverse=True)
-    signs = rng.choice(np.array([-1, 1], np.float32), (_PROBES, 1))
-    subset, truth = anchors.take(kept), truth[rows]
-    boosts = [subset.rarity() ** balance * (subset.rarity() > 0) for balance in balances]
-    probes, mass = jax.device_put(
-        (_Probes(anchors.take(held), pad_rows(slots, _MAX_HELD, -1), rows, noise, signs), subset.mass)
-    )
-    scatter, least, winner = _scatter_without(summary, probes.held, probes.slots), np.inf, (0, 0, 0)
+    def descend(name: str, *ladders: Iterable[float], margin: float = _MARGIN) -> None:
+        """Follows the first ladder of values that gains, for as long as it does."""
+        nonlocal best
+        origin = best
+        for ladder in ladders if name not in given else ():
+            for value in ladder:
+                # So few errors may all come from one anchor, and cannot tell candidates apart.
+                if best.errors <= PROBES_AN_ANCHOR or value == getattr(origin.choice, name):
+                    continue
+                if not (trial := attempt(best.choice._replace(**{name: value}))).beats(best, margin):
+                    break
+                best = trial
+            if best is not origin:
+                return
 
-    for shrinkage, margin in margins.items():
-        # With so few errors, all may come from one anchor, and cannot tell candidates apart.
-        if least <= _PROBES / _MAX_HELD or (margin and _TRIED_AFTER.get(shrinkage, best[0]) != best[0]):
-            continue
-        metric, whitened, spread = fit_metric(summary, scatter, shrinkage, subset)
-        among, distances = _probe_distances(summary, metric, whitened, mass, probes)
-        for sharpness in sharpnesses:
-            weights = fit_weights(among, subset, sharpness / spread, config.ridge)
-            scores = jax.device_get(
-                _scores(distances, weights, jax.device_put(np.float32(sharpness / spread)))
-            )
-            for balance, boost in zip(balances, boosts, strict=True):
-                # A boost of 0 rules a class out.
-                errors = (np.where(boost > 0, scores * boost, -np.inf).argmax(1) != truth).sum()
-                # Half a standard error keeps chance from deciding when errors are rare.
-                cost = (1 + margin) * errors + (margin > 0) * (1 + np.sqrt(errors)) / 2
-                if cost < least and np.isfinite(scores).all():
-                    least, best, winner = (
-                        cost,
-                        Choice(shrinkage, sharpness, balance, best.temperature),
-                        (scores, boost, errors),
-                    )
-    return best._replace(temperature=_temperature(*winner)) if least < np.inf else best
+    # Fine structure shows only at the anchors' own spacing: the loss is flat on the way there.
+    if "sharpness" not in given and not config.laplace and (ratio := coarseness(start.shrinkage)) > 8:
+        descend("sharpness", [ratio / 8], [ratio])
+    descend("shrinkage", [0.8, 0.99], [0.3, 0.03, 0.003] if samples > _SAMPLES_TO_UNSHRINK else [0.3])
+    descend("ridge", *_RIDGES[config.kernel][1:])
+    descend("sharpness", *(best.choice.sharpness * step ** np.arange(1, 5) for step in (2.0, 0.5)))
+    descend("balance", [0.5], [0.0])
+    descend("spheres", [2.0, 16.0], margin=_SPHERES_MARGIN)
+    logits = jax.device_get(best.logits)[:, probes.kept.totals() > 0]
+    return best.choice._replace(temperature=_temperature(logits, best.errors))
 
 
-def _split(groups: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to fit on and the rows to hold out, given their sorted groups."""
-    rank = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    kept, held = np.flatnonzero(rank % 4 != 3), np.flatnonzero(rank % 4 == 3)
-    if len(kept) > _MAX_KEPT:
-        kept = kept[np.linspace(0, len(kept) - 1, _MAX_KEPT).astype(int)]
-    return kept, rng.permutation(held[np.isin(groups[held], groups[kept])])[:_MAX_HELD]
+def _trials(
+    summary: Summary, probes: Probes, laplace: bool
+) -> tuple[Callable[[Choice], _Trial], Callable[[float], float]]:
+    """A function that tries a choice, and one from a shrinkage to the anchors' spread over their spacing."""
+    on_device, held = jax.device_put(probes), probes.held.mass > 0
+    scatter = scatter_without(summary, on_device)
+    likelihoods = _probe_likelihoods(summary, on_device)
+
+    @functools.lru_cache(2)
+    def distances(shrinkage: float) -> tuple[Any, ...]:
+        metric, whitened, spread = fit_metric(summary, scatter, shrinkage, probes.kept)
+        return *probe_distances(
+            summary, metric, whitened, on_device, jax.device_put(np.bool(laplace))
+        ), spread
+
+    @functools.cache
+    def scores(shrinkage: float, sharpness: float, ridge: float) -> jax.Array:
+        among, across, spread = distances(shrinkage)
+        return _probe_scores(
+            among,
+            across,
+            on_device.kept,
+            jax.device_put(np.float32([sharpness_of(sharpness, spread, laplace), ridge])),
+        )
+
+    def attempt(choice: Choice) -> _Trial:
+        settings = jax.device_put((probes.kept.boost(choice.balance), np.float32(choice.spheres)))
+        *figures, logits = _judge(scores(*choice[:3]), likelihoods, on_device, *settings)
+        losses, errors = jax.device_get(figures)
+        return _Trial(choice, losses[held], errors, logits)
+
+    def coarseness(shrinkage: float) -> float:
+        among, _, spread = distances(shrinkage)
+        real = (probes.kept.mass > 0).sum()
+        nearest = np.partition(jax.device_get(among)[: real : 1 + real // 64, :real], 1)[:, 1]
+        return spread / max(np.median(nearest), 1e-4 * spread)
+
+    return attempt, coarseness
 
 
-def _over_root(sums: jax.Array, squares: jax.Array, slots: Any) -> jax.Array:
-    return (
-        sums[slots]
-        * jnp.where((slots >= 0) & (squares[slots] > 0), jax.lax.rsqrt(squares[slots]), 0)[:, None]
+@jax.jit
+def _probe_likelihoods(summary: Summary, probes: Probes) -> jax.Array:
+    held, noise = probes.parts(summary)
+    return fit_spheres(summary, probes.kept).log_likelihoods(
+        held[probes.rows] + probes.signs * noise[probes.noise]
     )
 
 
 @jax.jit
-def _scatter_without(summary: Summary, held: Selection, slots: jax.Array) -> jax.Array:
-    offsets = (summary.anchors.points[held.rows] - summary.groups.means[held.groups]) * held.mass[
-        :, None
-    ] ** 0.5
-    rows = jnp.concatenate([offsets, _over_root(summary.residuals.sums, summary.residuals.mass, slots)])
-    return summary.scatter - matmul(rows.T, rows)
+def _probe_scores(among: jax.Array, across: jax.Array, kept: Selection, kernel: jax.Array) -> jax.Array:
+    return class_scores(across, solve(among, kept, kernel[0], kernel[1])[1], kernel[0])
 
 
 @jax.jit
-def _probe_distances(
-    summary: Summary, metric: Metric, anchors: jax.Array, mass: jax.Array, probes: _Probes
+def _judge(
+    scores: jax.Array, likelihoods: jax.Array, probes: Probes, boost: jax.Array, weight: float
 ) -> tuple:
-    """Squared distances among the anchors, and from the probes to them, less a constant a probe."""
-    held = metric.whiten(summary.anchors.points[probes.held.rows])
-    noise = metric.whiten_offsets(
-        _over_root(summary.residuals.sums, summary.residuals.variance, probes.slots)
-    )
-    products = (
-        dot_products(held, anchors)[probes.rows] + probes.signs * dot_products(noise, anchors)[probes.noise]
-    )
-    return squared_distances(anchors, anchors), anchor_norms(anchors, mass) - 2 * products
+    """The loss of the true class against its best rival, at the best temperature. Also errors and logits."""
+    logits = jnp.where(boost > 0, unit_rows(scores * boost) + weight * likelihoods, -1e30)
+    true = probes.truth[:, None] == jnp.arange(len(boost))
+    margins = (logits.sum(1, where=true) - jnp.where(true, -1e30, logits).max(1)).clip(-1e3, 1e3)
+    losses = jax.nn.softplus(-np.geomspace(*_TEMPERATURES, 17, dtype=np.float32)[:, None] * margins)
+    losses = jax.ops.segment_sum(losses[losses.sum(1).argmin()], probes.rows, len(probes.slots))
+    return losses, (~(margins > 0)).sum(), logits
 
 
-_scores = jax.jit(class_scores)
-
-
-def _temperature(scores: Any, boost: Any, errors: int) -> float:
-    """The factor on the scores at which the mean confidence equals the accuracy, by bisection."""
-    accuracy = 1 / (1 + _REAL_ODDS * (errors + 1) / (_PROBES + 1 - errors))  # Laplace's rule of succession.
-    scores, (low, high) = unit_rows((scores * boost)[:, boost > 0]), _TEMPERATURES
-    gaps = scores - scores.max(1, keepdims=True)
+def _temperature(logits: np.ndarray, errors: int) -> float:
+    """The factor on the logits at which the mean confidence equals the accuracy, by bisection."""
+    accuracy = 1 / (
+        1 + _REAL_ODDS * (errors + 1) / (len(logits) + 1 - errors)
+    )  # Laplace's rule of succession.
+    gaps, (low, high) = logits - logits.max(1, keepdims=True), _TEMPERATURES
     while high > 1.01 * low:
         middle = (low * high) ** 0.5
         low, high = (middle, high) if (1 / np.exp(middle * gaps).sum(1)).mean() < accuracy else (low, middle)

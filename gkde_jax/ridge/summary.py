@@ -28,8 +28,8 @@ from gkde_jax.ridge.ward import count_rows, is_lone, merge_neighbours
 
 #: A group's samples wait until there are this many. Merging a few at a time would leave it few anchors.
 LEAST_TO_MERGE = 16
-#: An estimator gathers small calls up to this many samples, because each update copies the state once.
-MOST_WAITING = 256
+# Past this many anchors the regression would need over 4 GB, so groups keep one each.
+_MOST_ANCHORS = 10_240
 # An anchor in which one sample has more than this share of the weight is nearly that sample.
 _DOMINANT = 0.8
 # Rows that are compared with each other. They fit a CPU's cache, and an accelerator wants many more.
@@ -54,6 +54,7 @@ class Summary(NamedTuple):
     residuals: residuals.Residuals
     #: The most anchors that a group keeps. It falls as groups are added.
     limit: Any
+    samples_seen: Any
 
 
 def empty_summary(config: PoolConfig, dimension: int, num_groups: int, block: int = BLOCK) -> Summary:
@@ -68,13 +69,15 @@ def empty_summary(config: PoolConfig, dimension: int, num_groups: int, block: in
         Ranges.empty(dimension),
         residuals.empty(dimension),
         np.int32(config.anchors_per_class),
+        np.int32(0),
     )
 
 
 def add(summary: Summary, locate: Callable, x: Any, owners: Any, labels: Any, weights: Any) -> Summary:
     """Adds a block, to the groups that a function like `Groups.locate` finds. Call `merge` next."""
     x = jnp.where(weights[:, None] > 0, x, x[0])  # So that padding needs no mask. It comes last.
-    fences = summary.ranges.fences(x, weights)
+    seen = summary.samples_seen + (weights > 0).sum(dtype=jnp.int32)
+    fences = summary.ranges.fences(x, weights, summary.groups.mass.sum() + weights.sum())
     rows, weights = _distinct_rows(x, fences, labels, weights)
     x, owners, labels, real = x[rows], owners[rows], labels[rows], weights > 0
     # A wild value would swamp its column's range and variance for good. A class's only sample is not judged.
@@ -99,7 +102,7 @@ def add(summary: Summary, locate: Callable, x: Any, owners: Any, labels: Any, we
     anchors = jax.tree.map(
         lambda old, new: old.at[free].set(new), summary.anchors, Anchors(x, weights, weights, index)
     )
-    return summary._replace(anchors=anchors, groups=groups, scatter=scatter, ranges=ranges)
+    return summary._replace(anchors=anchors, groups=groups, scatter=scatter, ranges=ranges, samples_seen=seen)
 
 
 def _distinct_rows(
@@ -137,11 +140,17 @@ def merge(summary: Summary, config: PoolConfig, least: Any) -> tuple[Summary, ja
     paired = jnp.maximum(size - lone + lone // 2, size > 0)
     # The limit falls by quarters until the groups fit the budget.
     limit = jax.lax.while_loop(
-        lambda limit: (limit > 2) & (jnp.minimum(paired, limit).sum() > config.max_anchors),
+        lambda limit: (
+            (limit > 1)
+            & (
+                jnp.minimum(paired, limit).sum()
+                > jnp.where(limit > 2, config.max_anchors, max(config.max_anchors, _MOST_ANCHORS))
+            )
+        ),
         lambda limit: jnp.floor(limit * 0.75),
         summary.limit.astype(jnp.float32),
     )
-    ready = (lone >= least) | (size - lone > limit)
+    ready = ((lone >= least) & (not config.keep_samples)) | (size - lone > limit)
     # Samples may wait only while they fit the budget too.
     ready |= jnp.where(ready, jnp.minimum(paired, limit), size).sum() > config.max_anchors
 

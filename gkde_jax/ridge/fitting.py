@@ -1,0 +1,93 @@
+"""Fits the default's predictor to a summary."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from continual_jax.numerics import Array
+from continual_jax.numerics.linalg import squared_distances
+from continual_jax.scores import class_table
+from gkde_jax.config import PoolConfig
+from gkde_jax.ridge.metric import Metric, fit_metric
+from gkde_jax.ridge.predictor import RidgePredictor
+from gkde_jax.ridge.regression import Selection, anchor_norms, fit_weights, select_all, sharpness_of, stretch
+from gkde_jax.ridge.search import Choice, choose
+from gkde_jax.ridge.spheres import fit_spheres
+from gkde_jax.ridge.summary import Summary
+
+
+class Fit(NamedTuple):
+    """A predictor, and what it takes to add samples to its regression."""
+
+    predictor: RidgePredictor
+    factor: jax.Array  # [M,M], the transpose of the kernel matrix's Cholesky factor.
+    totals: Array  # [c], each column's weight of samples.
+    spread: Array
+    ridge: Array
+    balance: Array
+
+
+def fit(
+    summary: Summary, config: PoolConfig, choice: Choice | None = None, active: np.ndarray | None = None
+) -> Fit:
+    """Fits the metric and the weights to a merged summary, or to its `active` groups.
+
+    The kernel is searched for, unless it is given.
+    """
+    anchors, groups = summary.anchors, summary.groups
+    mass, index, owners, labels, size = jax.device_get(
+        (anchors.mass, anchors.groups, *groups[:2], groups.size)
+    )
+    if not 0 < size <= len(labels):
+        raise ValueError(f"the state has room for 1 to {len(labels)} classes, but has met {size}")
+    owners, labels = owners[:size], labels[:size]
+    everything = select_all(mass if active is None else mass * active[index], index, labels)
+    choice = choice or choose(summary, everything, config)
+
+    selection = everything.take(np.arange(len(everything.rows)))
+    metric, whitened, spread = fit_metric(summary, summary.scatter, choice.shrinkage, selection)
+    sharpness = sharpness_of(choice.sharpness, spread, config.laplace)
+    laplace = jax.device_put(np.bool(config.laplace))
+    factor, weights = fit_weights(_distances(whitened, laplace), selection, sharpness, choice.ridge)
+    numbers = (
+        sharpness,
+        choice.temperature,
+        choice.spheres,
+        spread,
+        choice.ridge,
+        choice.balance,
+    )
+    sharpness, temperature, weight, *rest = jax.device_put(tuple(np.float32(numbers)))
+    boost, on_device = jax.device_put((selection.boost(choice.balance), selection))
+    *arrays, spheres = _finish(summary, metric, whitened, on_device, weight)
+
+    known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
+    columns[known] = np.arange(len(known))
+    components = class_table([labels[owners == owner] for owner in np.unique(owners)])
+    arrays = [
+        metric.centre,
+        arrays[0],
+        whitened,
+        *arrays[1:],
+        weights,
+        boost,
+        spheres,
+        sharpness,
+        temperature,
+    ]
+    return Fit(RidgePredictor(*arrays, laplace, columns, components), factor, selection.totals(), *rest)
+
+
+_distances = jax.jit(lambda anchors, laplace: stretch(squared_distances(anchors, anchors), laplace))
+
+
+@jax.jit
+def _finish(
+    summary: Summary, metric: Metric, whitened: jax.Array, anchors: Selection, weight: Array
+) -> tuple:
+    # A product with this matrix is quicker than a triangular solve for each batch, above all a small one.
+    whitening = metric.whiten_offsets(jnp.eye(len(metric.scale), dtype=jnp.float32)).T
+    spheres = fit_spheres(summary, anchors)._replace(weight=weight)
+    return whitening, anchor_norms(whitened, anchors.mass), anchors.mass / anchors.mass.sum(), spheres
