@@ -19,11 +19,15 @@ from oddl_jax.prototypes import ESTABLISHED, Comparison
 
 # Net votes that show a change: over all classes, or for one class's place with half as many for another's.
 # One class that strays may be a run of hard samples, or a sorted column, so it never counts alone.
-_OVERALL, _FOR_A_CLASS = 14, 12
+_OVERALL, _FOR_A_CLASS = 18, 12
+# They rise by this times the usual share of votes for a move, and fall to this once there has been a change.
+_NOISE, _AGAIN = 5, 0.7
 # Once there is a change, this many show that a class is part of it.
 _INVOLVED = 3
 # A label has moved if its mean's squared distance to the other prototype is under this share of its own's.
 _NEARER = 0.5
+# A group is rare beside another if it has under this share of its samples.
+_COMPARABLE = 0.5
 # A class is in the stream if it has come within this many times the mean gap between a class's samples.
 _PATIENCE = 8
 # An earlier concept is back if it has a place for this share of the samples that moved.
@@ -63,6 +67,9 @@ class Ballot(NamedTuple):
 
 def vote(prototypes: Groups, active: jax.Array, memory: Memory, seen: Comparison) -> Ballot:
     later, firm = jnp.triu(seen.mates), active & (prototypes.mass >= ESTABLISHED)
+    # A class's minor groups may be its label noise, which lies on other classes.
+    largest = jax.ops.segment_max(prototypes.mass * active, prototypes.labels, len(active))[prototypes.labels]
+    main = firm & (prototypes.mass >= _COMPARABLE * largest)
     shares = later / jnp.maximum(later.sum(1, keepdims=True), 1).astype(jnp.float32)
     from_mates, between = matmul(shares, seen.distances), (shares * seen.among).sum(1)
 
@@ -70,19 +77,20 @@ def vote(prototypes: Groups, active: jax.Array, memory: Memory, seen: Comparison
         index = jnp.where(among, from_mates, jnp.inf).argmin(1)
         return index, *(a[jnp.arange(len(index)), index] for a in (seen.distances, from_mates))
 
-    (_, own, mates_own), (place, rival, mates_rival) = nearest(firm & seen.same), nearest(firm & ~seen.same)
-    judged = later.any(1) & (firm & seen.same).any(1) & (firm & ~seen.same).any(1)
+    (home, own, mates_own), (place, rival, mates_rival) = (
+        nearest(firm & seen.same),
+        nearest(main & ~seen.same),
+    )
+    judged = later.any(1) & (firm & seen.same).any(1) & (main & ~seen.same).any(1)
     # (x - p)·(mates' mean - p) is an unbiased estimate of |the label's mean - p|², whatever the noise.
     to_own, to_rival = own + mates_own - between, rival + mates_rival - between
     picked = mates_rival < mates_own
-    votes = judged * jnp.where(picked & (rival < own) & (to_rival < _NEARER * to_own), 1.0, -1.0)
+    votes = jnp.float32(judged * jnp.where(picked & (rival < own) & (to_rival < _NEARER * to_own), 1, -1))
+    # A rare label may have been only noise so far. It takes another's place only if that one has left it.
+    left = matmul(votes, jnp.float32(seen.same))[place] > 0
+    votes *= (votes < 0) | left | (prototypes.mass[home] >= _COMPARABLE * prototypes.mass[place])
     about = jnp.where(picked, prototypes.labels[place], memory.y)
-    return Ballot(
-        jnp.float32(votes),
-        jnp.float32(votes[:, None] * ((about[:, None] == prototypes.labels) & active)),
-        own,
-        rival,
-    )
+    return Ballot(votes, votes[:, None] * ((about[:, None] == prototypes.labels) & active), own, rival)
 
 
 def _from_each_on(values: jax.Array) -> jax.Array:
@@ -99,13 +107,15 @@ def _several(labels: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, labels, LABELS).min() < jnp.where(mask, labels, -1).max()
 
 
-def has_changed(drift: Drift, prototypes: Groups, ballot: Ballot) -> tuple[jax.Array, jax.Array]:
+def has_changed(drift: Drift, prototypes: Groups, memory: Memory, ballot: Ballot) -> tuple[Any, Any]:
     """Whether labels have changed their meaning: most of them, and at least some."""
-    claims = _cusum(drift.claims, ballot.claims)
-    most = (_cusum(drift.overall, ballot.votes) >= _OVERALL) & _several(prototypes.labels, claims > 0)
-    return most, most | (claims.max() >= _FOR_A_CLASS) & _several(
-        prototypes.labels, claims >= _FOR_A_CLASS / 2
+    unit = (1 + _NOISE * drift.votes[1] / (drift.votes.sum() + 1)) * jnp.where(
+        drift.concepts.any(), _AGAIN, 1
     )
+    overall, claims = _cusum(drift.overall, ballot.votes) / unit, _cusum(drift.claims, ballot.claims) / unit
+    most = (overall >= _OVERALL) & _several(prototypes.labels, claims > 0)
+    some = (claims.max() >= _FOR_A_CLASS) & _several(prototypes.labels, claims >= _FOR_A_CLASS / 2)
+    return most, (most | some) & _several(memory.y, ballot.votes > 0)
 
 
 def count(drift: Drift, ballot: Ballot, same: jax.Array, leaving: jax.Array, position: Any) -> Drift:

@@ -82,7 +82,7 @@ def _test(
     expand = full & decision.expand
 
     ballot = drifts.vote(prototypes, active, tame, seen)
-    most, changed = drifts.has_changed(drift, prototypes, ballot)
+    most, changed = drifts.has_changed(drift, prototypes, tame, ballot)
     leaving = jnp.where(full, decision.leaving, last & memory.used)
     counted = drifts.count(drift, ballot, seen.same, leaving, position)
     # Only the samples that are new found a component. The rest go back to where they belong.
