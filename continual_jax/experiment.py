@@ -96,7 +96,7 @@ def run(
         if is_writer() and not resumed and (earlier := _keep_earlier_run(store)):
             on_note(f"The earlier run's results are now in {earlier}.")
         if isinstance(data.x_train, Rows):
-            on_note(_describe_columns(data.x_train.columns))
+            on_note(describe_columns(data.x_train.columns))
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
         position.seconds += time.monotonic() - started
@@ -108,25 +108,30 @@ def run(
             on_note(f"{untrained} test samples are of classes that were never trained. They count as wrong.")
         results |= counts | {
             "seconds": loop.seconds,
-            "checkpoint_seconds": loop.saving_seconds,
-            "model_bytes": sum(
-                a.nbytes for part in model_parts(loop.model).values() for a in pack(part).values()
-            ),
-            "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
+            "checkpoint_seconds": loop.checkpoints.seconds,
             "stage_sizes": [len(samples) for _, samples in stream.stages],
             "task_classes": [classes.tolist() for classes in stream.classes],
-            "workdir": str(store.folder),
-            "backbone": model.backbone.config.name,
             "preset": config.preset,
-            "config": config.flat(),
-            "versions": {"python": platform.python_version()}
-            | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-            "hardware": describe_hardware(),
         }
+        results |= describe_run(loop.model, dataset, store)
         with failing_together():
             if is_writer():
                 write_text(results_path, json.dumps(results, indent=1))
     return results
+
+
+def describe_run(model: Model, dataset: str | Dataset, store: Store) -> dict[str, Any]:
+    """What every kind of run says about itself in its results."""
+    return {
+        "model_bytes": sum(a.nbytes for part in model_parts(model).values() for a in pack(part).values()),
+        "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
+        "workdir": str(store.folder),
+        "backbone": model.backbone.config.name,
+        "config": model.config.flat(),
+        "versions": {"python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "hardware": describe_hardware(),
+    }
 
 
 def _keep_earlier_run(store: Store) -> epath.Path | None:
@@ -160,7 +165,7 @@ def _count_samples(
     return {"train_samples": train, "test_samples": test, "skipped_samples": all_train - train}
 
 
-def _describe_columns(columns: Columns) -> str:
+def describe_columns(columns: Columns) -> str:
     categories = [name for name, kind in zip(columns.names, columns.kinds, strict=True) if kind == CATEGORY]
     roles = {
         "Label": [columns.label] * bool(columns.label),
@@ -200,7 +205,7 @@ def _open(
         same_data = manifest.get("run", {}).get("data") == fresh.data
         in_place = source is not None and source.folder == store.folder
         if same_data or not in_place:
-            _refuse_other_settings(store, method, settings)
+            refuse_other_settings(store, method, settings)
             if not same_data:
                 raise ValueError(
                     f"{store.folder} holds a model of different data: change the workdir, or give --model"
@@ -208,8 +213,8 @@ def _open(
             if manifest["run"]["continued"] != fresh.continued and not in_place:
                 raise ValueError(f"{store.folder} holds a run that differs in whether it was given --model")
             return load_model(store, [method])[0], Position(**manifest["run"]), True
-    elif (store.folder / RESULTS).exists():
-        raise ValueError(f"{store.folder} has a {RESULTS} that belongs to no model: use another workdir")
+    else:
+        refuse_stray_results(store)
 
     start = stream.stages[0].samples[:FITTING_SAMPLES]
     if source is None:
@@ -217,7 +222,7 @@ def _open(
         # A task-free model must not depend on where the first task ends.
         x = stream.opening(FITTING_SAMPLES) if method.task_free else start.x
         return Model.create(method, config, start.described(x), labels), fresh, False
-    _refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
+    refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
     model = load_model(source, [method])[0].caught_up
     model = model.but(method=dataclasses.replace(model.method, config=config))
     # Inputs or labels that do not suit the model must fail before anything is written.
@@ -227,7 +232,13 @@ def _open(
     return model, dataclasses.replace(fresh, known=len(model.taught)), False
 
 
-def _refuse_other_settings(store: Store, method: type[Method], settings: dict[str, Any]) -> None:
+def refuse_stray_results(store: Store) -> None:
+    """For a workdir that has no model."""
+    if (store.folder / RESULTS).exists():
+        raise ValueError(f"{store.folder} has a {RESULTS} that belongs to no model: use another workdir")
+
+
+def refuse_other_settings(store: Store, method: type[Method], settings: dict[str, Any]) -> None:
     manifest = store.manifest()
     if manifest["method"] != method.name:
         raise ValueError(f"{store.folder} holds a model of another method, {manifest['method']}")

@@ -56,7 +56,7 @@ def _help(usage: str) -> str:
         flag
         for module, found in flags.FLAGS.flags_by_module_dict().items()
         for flag in found
-        if _is_ours(module)
+        if _is_ours(module) and flag.help
     ]
     lines = [
         f"  --{flag.name:<19}{flag.help}" + (f" [{flag.default}]" if flag.default else "") for flag in ours

@@ -1,9 +1,10 @@
 """The flags and the output that the training commands share."""
 
+import contextlib
 import dataclasses
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from absl import flags
@@ -69,6 +70,7 @@ def run_training(
     method: Callable[[], type[Method]],
     usage: str | None,
     action: Callable[[type[Method]], None] | None = None,
+    defaults: dict[str, Any] | None = None,
 ) -> None:
     """Runs a training command.
 
@@ -76,6 +78,7 @@ def run_training(
       method: is called once the ordinary flags have been read.
       usage: the text that `--help` leads with.
       action: what to do. The default trains once and prints the results.
+      defaults: the command's own, for `--settings`.
     """
 
     def define_config(argv: list[str]) -> None:
@@ -89,7 +92,7 @@ def run_training(
         if FLAGS.distributed or hosts != (None, None, None):
             join_hosts(*hosts)
         if FLAGS.settings:
-            config = configure(method())
+            config = configure(method(), defaults=defaults)
             print(f"--preset={config.preset}")
             for (name, field), value in zip(fields(type(config)), config.flat().values(), strict=True):
                 print(f"# {field.metadata['description']}\n--config.{name}={value}")
@@ -101,9 +104,11 @@ def run_training(
     run_command(main, usage, define_config)
 
 
-def configure(method: type[Method], point: dict[str, Any] | None = None) -> Config:
+def configure(
+    method: type[Method], point: dict[str, Any] | None = None, defaults: dict[str, Any] | None = None
+) -> Config:
     """The config of a preset or a saved model, then of the flags, and then of one `point` of a sweep."""
-    preset, values = FLAGS.preset, {}
+    preset, values = FLAGS.preset, dict(defaults or {})
     if FLAGS.model:
         saved = saved_config(Store(FLAGS.model).manifest(), [method])[1]
         preset = preset if FLAGS["preset"].present else saved.preset
@@ -120,11 +125,21 @@ def configure(method: type[Method], point: dict[str, Any] | None = None) -> Conf
     return method.config_type.create(preset, values)
 
 
-def train(method: type[Method], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:
-    """One run, with a progress bar."""
+@contextlib.contextmanager
+def reporting(title: str) -> Iterator[dict[str, Any]]:
+    """Shows a progress bar, and gives a run's `on_progress` and `on_note`."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task(method.name, total=None)
+        bar = progress.add_task(title, total=None)
+        yield {
+            "on_progress": lambda done, total: progress.update(bar, completed=done, total=total),
+            "on_note": lambda note: print(note, file=sys.stderr),
+        }
+
+
+def train(method: type[Method], config: Config, workdir: epath.PathLike | None) -> dict[str, Any]:
+    """One run, with a progress bar."""
+    with reporting(method.name) as callbacks:
         return experiment.run(
             method,
             config,
@@ -133,8 +148,7 @@ def train(method: type[Method], config: Config, workdir: epath.PathLike | None) 
             start_from=FLAGS.model,
             cache_dir=FLAGS.cache_dir,
             checkpoint_seconds=FLAGS.checkpoint_seconds,
-            on_progress=lambda done, total: progress.update(bar, completed=done, total=total),
-            on_note=lambda note: print(note, file=sys.stderr),
+            **callbacks,
         )
 
 

@@ -38,11 +38,15 @@ _GRIDS = {"finetune": _RATES, "replay": _RATES, "joint": _RATES}
 _GRIDS |= {"slda": ("ridge", (1e-3, 0.01, 0.1, 1.0)), "ranpac": ("ridge", (0.01, 0.1, 0.3, 1.0))}
 _TUNING_SAMPLES = 15_000
 _IMBALANCED = {"stream.scenario": "imbalanced"}
+#: Every setting that the search would otherwise choose.
+NO_SEARCH = {"pool.shrinkage": 0.3, "pool.sharpness": 1.0, "pool.ridge": 0.3}
+NO_SEARCH |= {"pool.balance": 0.25, "pool.spheres": 0.0}
 _ABLATIONS = {
     "GKDE, default": ("gkde", "default", {}),
     "plain KDE weights": ("gkde", "default", {"pool.ridge": 1e4}),
     "diagonal bandwidth": ("gkde", "default", {"pool.shrinkage": 1.0}),
     "fixed bandwidth": ("gkde", "default", {"pool.shrinkage": 0.3, "pool.sharpness": 1.0}),
+    "no search": ("gkde", "default", NO_SEARCH),
     "one anchor a class": ("gkde", "default", {"pool.anchors_per_class": 1}),
     "imbalanced stream": ("gkde", "default", _IMBALANCED),
     "imbalanced stream, no balance": ("gkde", "default", _IMBALANCED | {"pool.balance": 0.0}),
@@ -50,6 +54,7 @@ _ABLATIONS = {
     "per-task heads, posterior loss": ("gkde", "paper", {"loss": "posterior"}),
     "per-task heads, anchor noise": ("gkde", "paper", {"anchor_noise": 1.0}),
     "ODDL, default": ("oddl", "default", {}),
+    "one component": ("oddl", "default", {"max_components": 1}),
     "random selection": ("oddl", "default", {"selection": "random"}),
     "diverse selection": ("oddl", "default", {"selection": "diverse"}),
     "balanced selection": ("oddl", "default", {"selection": "balanced"}),

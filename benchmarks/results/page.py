@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.pages import render
-from benchmarks.results import defaults, gkde_paper, oddl_paper
+from benchmarks.results import defaults, gkde_paper, oddl_paper, streams
 from benchmarks.results.cells import TOLERANCE
 from benchmarks.results.lab import Lab
 
@@ -16,6 +16,7 @@ TABLES = {
         defaults.defaults,
         defaults.ablations,
         defaults.probabilities,
+        streams.streams,
         gkde_paper.gkde_accuracy,
         gkde_paper.gkde_fine_tuning,
         gkde_paper.gkde_grid,

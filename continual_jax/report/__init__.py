@@ -23,6 +23,7 @@ from continual_jax.storage.store import Store
 
 # A large grid shows its best few settings in detail.
 _MAX_DETAILED = 8
+_STREAM_FIGURES = ("accuracy", "repeat_accuracy", "num_components", "seconds")
 
 #: A file name, a caption, and a figure unless the caption says why there is none.
 _Panel = tuple[str, str, Figure | None]
@@ -35,7 +36,8 @@ def write_report(
     output = epath.Path(output)
     if output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"the output must be an .html file, got {output}")
-    groups = group_runs(find_runs(folders))
+    found = find_runs(folders)
+    groups, streams = (group_runs([run for run in found if run.streamed == kind]) for kind in (False, True))
     image_folder = output.parent / f"{output.stem}_figures"
     image_folder.mkdir(parents=True, exist_ok=True)
 
@@ -49,35 +51,49 @@ def write_report(
             rendered.append({"caption": caption, "png": base64.b64encode(png.getvalue()).decode()})
         return rendered
 
-    best = sorted(groups, key=lambda title: -(groups[title][0].results["accuracy"] or 0))[:_MAX_DETAILED]
-    detailed = [(title, runs[0]) for title, runs in groups.items() if title in best]
     with matplotlib.rc_context({"text.parse_math": False}):  # A class may be named "$x$".
-        overview = render("", _overview(groups))
+        overview = render("", _overview(groups)) if groups else []
         sections = [
             {"title": title, "run": run, "panels": render(f"run{i}-", _details(run, methods))}
-            for i, (title, run) in enumerate(detailed, 1)
+            for i, (title, run) in enumerate(_best(groups), 1)
+        ] + [
+            {"title": f"{title}, test then train", "run": run, "panels": render(f"stream{i}-", _rolling(run))}
+            for i, (title, run) in enumerate(_best(streams), 1)
         ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
-    rows = [_row(title, runs) for title, runs in groups.items()]
-    write_text(
-        output, environment.get_template("page.html").render(rows=rows, overview=overview, sections=sections)
+    page = environment.get_template("page.html").render(
+        rows=[
+            _row(title, runs, sum(runs[0].results["test_sizes"]), FIGURES) for title, runs in groups.items()
+        ],
+        stream_rows=[
+            _row(title, runs, runs[0].results["samples"], _STREAM_FIGURES) for title, runs in streams.items()
+        ],
+        overview=overview,
+        sections=sections,
     )
+    write_text(output, page)
 
 
-def _row(title: str, runs: list[Run]) -> list[Any]:
-    columns = {key: [run.results[key] for run in runs] for key in FIGURES}
+def _best(groups: figures.Groups) -> list[tuple[str, Run]]:
+    best = sorted(groups, key=lambda title: -(groups[title][0].results["accuracy"] or 0))[:_MAX_DETAILED]
+    return [(title, runs[0]) for title, runs in groups.items() if title in best]
+
+
+def _row(title: str, runs: list[Run], samples: int, keys: Iterable[str]) -> list[Any]:
+    columns = {key: [run.results[key] for run in runs] for key in keys}
     cells = [
         "" if None in values else format_figure(key, *mean_and_deviation(values))
         for key, values in columns.items()
     ]
     cells = [cell.split(" ±")[0] for cell in cells] if len(runs) == 1 else cells
-    return [
-        title,
-        len(runs),
-        f"{sum(runs[0].results['test_sizes']):,}",
-        *cells,
-        f"{runs[0].results['model_bytes'] / 1e6:.2f}",
-    ]
+    return [title, len(runs), f"{samples:,}", *cells, f"{runs[0].results['model_bytes'] / 1e6:.2f}"]
+
+
+def _rolling(run: Run) -> Iterator[_Panel]:
+    caption = (
+        "Rolling accuracy. Upright lines are events: new classes, a changed meaning, or one that returned."
+    )
+    yield "rolling", caption, figures.rolling_accuracy(run)
 
 
 def _overview(groups: figures.Groups) -> Iterator[_Panel]:

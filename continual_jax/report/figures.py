@@ -11,6 +11,7 @@ from continual_jax.report.runs import Run
 from continual_jax.run.scalars import Event
 
 Groups = dict[str, list[Run]]
+_EVENT_STYLES = {"new": ("C2", ":"), "changed": ("C3", "-"), "returned": ("C4", "--")}
 
 
 def _axes(x: str = "", y: str = "", size: tuple[float, float] = (5.2, 3.8)) -> tuple[Figure, Axes]:
@@ -58,6 +59,26 @@ def accuracy_curves(groups: Groups) -> Figure:
         axes.plot(stages + 1, curve[stages], marker="os^v"[i // 10 % 4], markersize=4)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _legend(figure, list(axes.lines), list(groups), 2)
+    return figure
+
+
+def rolling_accuracy(run: Run) -> Figure:
+    rolling, events = run.results["rolling"], run.results["events"]
+    figure, axes = _axes("Samples seen", f"Accuracy on the last {rolling['window']:,} (%)", (9, 3.8))
+    positions, percent = rolling["positions"], 100 * np.array(rolling["accuracy"])
+    repeat = 100 * run.results["repeat_accuracy"]
+    drawn = {
+        "rolling accuracy": axes.plot(positions, percent, marker="o" * (len(positions) == 1), zorder=3)[0],
+        "repeat the last label, overall": axes.axhline(repeat, color="grey", linestyle="-.", linewidth=1),
+    }
+    for kind, (colour, style) in _EVENT_STYLES.items():
+        marks = [event["position"] for event in events if event["kind"] == kind]
+        for position in marks:
+            drawn[f"{kind} ({len(marks)})"] = axes.axvline(
+                position, color=colour, linestyle=style, linewidth=1
+            )
+    axes.set_xlim(left=0)
+    _legend(figure, list(drawn.values()), list(drawn), 5)
     return figure
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from continual_jax.model import Model
 from continual_jax.run.evaluation import stream_features
 from continual_jax.run.streams import make_stream
 from continual_jax.storage.store import Store
+from continual_jax.stream_experiment import PROTOCOL
 
 _SEEDS = ("seed", "stream.order_seed")
 _EMBEDDED_SAMPLES = 600
@@ -24,6 +26,11 @@ _EMBEDDED_SAMPLES = 600
 class Run:
     folder: epath.Path
     results: dict[str, Any]
+
+    @property
+    def streamed(self) -> bool:
+        """Whether it is a test-then-train run, which has no tasks and no test split."""
+        return self.results.get("protocol") == PROTOCOL
 
     @property
     def boundaries(self) -> np.ndarray:
@@ -50,11 +57,12 @@ def find_runs(folders: Iterable[epath.PathLike]) -> list[Run]:
             )
         for path in paths:
             try:
-                results = json.loads(path.read_text(encoding="utf-8"))
-                results["config"], results["accuracy_matrix"], results["stage_sizes"]
-            except (ValueError, KeyError, TypeError):
+                run = Run(path.parent, json.loads(path.read_text(encoding="utf-8")))
+                needed = ("rolling", "events") if run.streamed else ("accuracy_matrix", "stage_sizes")
+                operator.itemgetter("config", *needed)(run.results)
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise ValueError(f"{path} is damaged, or is not a run's results") from None
-            runs.append(Run(path.parent, results))
+            runs.append(run)
     return runs
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from continual_jax.devices import failing_together, highest, num_hosts
 from continual_jax.model import Model
 from continual_jax.numerics import Array
+from continual_jax.run.checkpoints import Checkpoints
 from continual_jax.run.evaluation import Evaluation, stream_features
 from continual_jax.run.scalars import ScalarLog
 from continual_jax.run.signals import Interrupted, deferred_signals, stop_together
@@ -18,8 +19,6 @@ from continual_jax.storage.store import Store
 
 # A task-free method gets this many samples between chances to save. Risks are tracked at 50 points.
 _CHUNK, _RISK_POINTS = 4096, 50
-# Seconds between checkpoints, and times the last one's cost: together they keep saving under 5% of a run.
-_LEAST_INTERVAL, _WORK_PER_SAVE = 30, 40
 
 
 @dataclasses.dataclass
@@ -51,12 +50,10 @@ class Loop:
         cache_dir: str | None,
     ) -> None:
         self.model, self.stream, self.store, self.position = model, stream, store, position
-        self.started, self.interval = time.monotonic() - position.seconds, interval
+        self.started, self.checkpoints = time.monotonic() - position.seconds, Checkpoints(interval)
         self.cache_dir = cache_dir if cache_dir and model.backbone.fingerprint else None
         self.evaluation = Evaluation(model.backbone, stream, self.cache_dir)
-        self.saving_seconds = 0.0
         self._ends = np.cumsum([0] + [len(samples) for _, samples in stream.stages]).tolist()
-        self._next_save = time.monotonic() + (_LEAST_INTERVAL if interval is None else interval)
 
     @property
     def seconds(self) -> float:
@@ -78,7 +75,7 @@ class Loop:
                         self._learn()
                     else:
                         self._end_stage()
-                    if highest(time.monotonic() >= self._next_save):
+                    if highest(self.checkpoints.due):
                         self._save()
                     stop_together()
             except Interrupted:
@@ -115,13 +112,8 @@ class Loop:
             self.log.write(self._done, {"mean_task_accuracy": np.mean(measured)})
 
     def _save(self) -> None:
-        before = time.monotonic()
-        with failing_together():
-            self.position.seconds, self.position.events = self.seconds, self.log.flush()
-        with failing_together():
-            save_model(self.model, self.store, {"run": dataclasses.asdict(self.position)})
-        cost = time.monotonic() - before
-        self.saving_seconds += cost
-        self._next_save = time.monotonic() + (
-            max(_LEAST_INTERVAL, _WORK_PER_SAVE * cost) if self.interval is None else self.interval
-        )
+        with self.checkpoints.saving():
+            with failing_together():
+                self.position.seconds, self.position.events = self.seconds, self.log.flush()
+            with failing_together():
+                save_model(self.model, self.store, {"run": dataclasses.asdict(self.position)})
