@@ -95,7 +95,7 @@ class Model:
         return self.method.config
 
     def but(self, **changes: Any) -> "Model":
-        outdated = {"fitted": None} | ({"notes": _Notes()} if "state" in changes else {})
+        outdated: dict[str, Any] = {"fitted": None} | ({"notes": _Notes()} if "state" in changes else {})
         return dataclasses.replace(self, **outdated | changes)
 
     def class_numbers(self, y: np.ndarray) -> np.ndarray:

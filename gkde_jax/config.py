@@ -42,8 +42,8 @@ class PoolConfig:
         return self.kernel == "laplace"
 
 
-#: For time-ordered data, where each sample is predicted and then learned.
-STREAM: dict[str, Any] = {
+# For time-ordered data, where each sample is predicted and then learned.
+_STREAM: dict[str, Any] = {
     "pool.correctors": True,
     "pool.max_anchors": 512,
     "pool.keep_samples": True,
@@ -89,5 +89,5 @@ class GKDEConfig(Config):
 
     pool: PoolConfig = PoolConfig()
 
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}, "stream": STREAM}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}, "stream": _STREAM}
     PAPER = PaperGKDEConfig

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from continual_jax.settings import Config, setting
-from gkde_jax.config import STREAM, PoolConfig
+from gkde_jax import GKDEConfig, PoolConfig
 
 _PAPER: dict[str, Any] = {
     "threshold": 0.2,
@@ -90,6 +90,6 @@ class ODDLConfig(ExpansionConfig):
 
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "default": {},
-        "stream": STREAM | {"buffer_size": 256},
+        "stream": {**GKDEConfig.PRESETS["stream"], "buffer_size": 256},
     }
     PAPER = PaperODDLConfig

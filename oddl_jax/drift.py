@@ -103,7 +103,7 @@ def _cusum(before: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.maximum(before + sums[0], sums.max(0)), 0)
 
 
-def _several(labels: jax.Array, mask: jax.Array) -> jax.Array:
+def _several(labels: Any, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, labels, LABELS).min() < jnp.where(mask, labels, -1).max()
 
 
@@ -125,7 +125,7 @@ def count(drift: Drift, ballot: Ballot, same: jax.Array, leaving: jax.Array, pos
         last_seen=jnp.where((same & leaving[:, None]).any(0), position, drift.last_seen),
         claims=_cusum(drift.claims, ballot.claims * leaving[:, None]),
         overall=_cusum(drift.overall, votes),
-        votes=drift.votes + (votes[:, None] == np.float32([-1, 1])).sum(0, dtype=jnp.float32),
+        votes=drift.votes + (votes[:, None] == np.array([-1, 1], np.float32)).sum(0, dtype=jnp.float32),
     )
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 KINDS = ("new", "changed", "returned")
@@ -38,9 +39,9 @@ class EventLog(NamedTuple):
         return cls(*(np.zeros(_LATEST, dtype) for dtype in (np.int32, np.int32, np.float32)), np.int32(0))
 
     def add(self, happened: jax.Array, *event: Any) -> "EventLog":
-        slot = jax.numpy.where(happened, self.size % _LATEST, _LATEST)  # Out of bounds, so dropped.
-        positions, kinds, discrepancies = (a.at[slot].set(b) for a, b in zip(self[:3], event, strict=True))
-        return EventLog(positions, kinds, discrepancies, self.size + happened)
+        slot = jnp.where(happened, self.size % _LATEST, _LATEST)  # Out of bounds, so dropped.
+        columns = (column.at[slot].set(value) for column, value in zip(self[:3], event, strict=True))
+        return EventLog._make([*columns, self.size + happened])
 
     def read(self) -> list[Event]:
         *columns, size = jax.device_get(self)

@@ -131,7 +131,7 @@ class ODDL(RidgeMethod[ODDLState]):
     def schedule(self, state: ODDLState, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
         """Refits at a change of meaning too, and soon after it. `notes` is an `_Ahead`."""
         ahead, refits = self._look_ahead(state, waiting, notes), []
-        for start, end in itertools.pairwise([*ahead.changes, None]):
+        for start, end in itertools.zip_longest(ahead.changes, ahead.changes[1:]):
             age = 0 if start == ahead.changes[0] else max(_RESTART, self.config.pool.refit_each_until)
             base = max(start, 0)
             later = (Refit(base + r.arrived, base + r.learned) for r in self.refits(age + base - start))
@@ -148,7 +148,8 @@ class ODDL(RidgeMethod[ODDLState]):
         router, routed = (ahead.router, ahead.routed) if ahead else (state.router, 0)
         if count > routed:
             router, size = copied(router), -(-(count - routed) // BLOCK) * BLOCK
-            for block in in_blocks(*(pad_rows(column[routed:], size) for column in waiting)):
+            x, y, weights = (pad_rows(column[routed:], size) for column in waiting)
+            for block in in_blocks(x, y, weights):
                 router = self._route(router, False, *block)[0]
         groups, seen, used = jax.device_get((router.prototypes.size, router.samples_seen, router.memory.size))
         if groups > len(router.prototypes.mass):

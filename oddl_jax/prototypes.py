@@ -69,7 +69,9 @@ def assess(
     # A known class in another's place is not new. It is noise, or a matter for `oddl_jax.drift`.
     firm = active & (counts >= ESTABLISHED)
     nearest = jnp.where(firm, seen.distances, jnp.inf).min(1)
-    new &= ~(seen.same & firm).any(1) | (nearest > _ELSEWHERE * to_mean * count / (count + 1))
+    gains = nearest - _ELSEWHERE * to_mean * count / (count + 1)
+    # Its mates must agree, because in few dimensions chance moves a mean far enough for single samples.
+    new &= ~(seen.same & firm).any(1) | ((gains > 0) & (matmul(shares, gains) > 0))
 
     # The source samples are the newest component's own. Those whose class it has seen once count as new.
     newest = (prototypes.owners * active).max()

@@ -106,7 +106,7 @@ def _test(
         return jax.tree.map(functools.partial(jnp.where, allowed), result, usual)
 
     drift, owners, leaving, happened, kind, estimate = jax.lax.cond(full & changed, switch, lambda: usual)
-    found = prototypes.locate(owners, memory.y, leaving)
+    found = prototypes.locate(owners, jnp.asarray(memory.y), leaving)
     prototypes = prototypes.add(found, tame.x, owners, memory.y, leaving.astype(jnp.float32))[0]
     retired = append(
         retired, memory._replace(owners=owners, disputed=(seen.same & drift.suspended).any(1)), leaving

@@ -58,7 +58,7 @@ def test_update_works_under_jit_and_scan(variant):
 def test_a_state_that_ran_out_of_room_gives_no_predictor():
     method = method_of("oddl")
     state = method.update(method.init(12, 6), X, np.arange(len(X)) % 40)[0]
-    with pytest.raises(ValueError, match="more than 16 classes"):
+    with pytest.raises(ValueError, match="more than 32 classes"):
         method.predictor(state)
 
 

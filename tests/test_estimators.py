@@ -57,7 +57,7 @@ def test_oddl_does_not_depend_on_the_cuts(variant):
     cut = classifier(variant)
     for rows in np.split(np.arange(len(Y)), [1, 3, 250, 499, 503]):
         cut.partial_fit(X[rows], Y[rows]).predict(X[:1])
-    assert saved_digest(cut.model_.caught_up) == saved_digest(classifier(variant).fit(X, Y).model_)
+    assert saved_digest(cut.model_) == saved_digest(classifier(variant).fit(X, Y).model_)
 
 
 @ALL
@@ -103,9 +103,9 @@ def test_the_export_holds_no_sample_and_predicts_the_same(variant, tmp_path):
     for folder, raw in [("whole", variant != "gkde-paper"), ("export", False)]:
         manifest, parts = Store(tmp_path / folder).load()
         assert manifest["holds_raw_samples"] == contains_a_sample(parts, samples) == raw
-    np.testing.assert_array_equal(
-        type(model).load(tmp_path / "export").predict_proba(X), model.predict_proba(X)
-    )
+    # The defaults refit, because their predictors lean on the latest samples.
+    exported, live = (m.predict_proba(X) for m in (type(model).load(tmp_path / "export"), model))
+    np.testing.assert_array_equal(*((p if "paper" in variant else p.argmax(1)) for p in (exported, live)))
 
 
 @DEFAULTS
@@ -257,7 +257,7 @@ def test_declared_classes_have_columns_before_they_have_samples(variant):
 
 
 def test_settings_cannot_change_while_a_model_learns():
-    model = GKDEClassifier().partial_fit(X, Y).set_params(config={"pool.ridge": 0.3}).partial_fit(X, Y)
+    model = GKDEClassifier().partial_fit(X, Y).set_params(config={"pool.max_anchors": 6144}).partial_fit(X, Y)
     for change, name in [
         ({"config": {"pool.ridge": 1}}, "pool.ridge"),
         ({"preset": "paper", "config": None}, "preset"),

@@ -94,7 +94,9 @@ def test_weighted_running_statistics_match_float64(pieces):
 def test_scores_match_a_float64_kernel_regression():
     data = blobs(spread=0.7)
     x, y = np.float64(data.x_train), data.y_train
-    method, state = summarise(data.x_train, y, shrinkage=0.3, sharpness=1.5, balance=0.0)
+    method, state = summarise(
+        data.x_train, y, shrinkage=0.3, sharpness=1.5, ridge=0.3, balance=0.0, spheres=0.0
+    )
     points, counts, labels = anchors_of(state)
 
     ranges = np.ptp(x, axis=0)
@@ -153,19 +155,20 @@ def test_names_units_and_origins_do_not_change_the_result(variant):
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])
-@pytest.mark.parametrize("value", [-9999, 1e6])
+@pytest.mark.parametrize("value", [-9999, 1e9])
 def test_one_wild_sample_does_not_poison_the_model(variant, value):
     data = blobs(size=200)
-    data.x_train[5] = value
+    data.x_train[data.y_train.argmin()] = value
     assert accuracy(trained(variant, data, TASKS), data) > 0.97
 
 
 def test_only_rare_and_far_values_are_tamed():
-    x = np.tile(np.linspace(0, 1, 100, dtype=np.float32)[:, None], 5)
+    x = np.tile(np.linspace(0, 1, 100, dtype=np.float32)[:, None], 8)
     x[0, 0], x[1, 1], x[2, 2], x[:30, 3], x[:, 4] = 9999, -999, 5, 9999, np.arange(100) == 7
+    x[5, 0] = 1e9
     expected = x.copy()
-    expected[0, 0], expected[1, 1] = 1, 0
-    np.testing.assert_array_equal(x.clip(*Ranges.empty(5).fences(x, np.ones(100, np.float32))), expected)
+    expected[[0, 5], 0], expected[1, 1] = 1, 0
+    np.testing.assert_array_equal(x.clip(*Ranges.empty(8).fences(x, np.ones(100, np.float32), 100)), expected)
 
 
 def test_learns_classes_that_no_plane_separates():
@@ -174,6 +177,28 @@ def test_learns_classes_that_no_plane_separates():
     y = np.int32(x[:, 0] * x[:, 1] > 0)
     data = Dataset(x[:800], y[:800], x[800:], y[800:])
     assert accuracy(trained("gkde", data, [[0], [1]]), data) > 0.93
+
+
+def checkerboard(rng, size):
+    x = rng.random((size, 2))
+    return np.pad(x, [(0, 0), (0, 10)]), (8 * x).astype(int).sum(1) % 2
+
+
+def spreads(rng, size):
+    y = rng.integers(2, size=size)
+    return rng.standard_normal((size, 12)) * (1 + 1.5 * y[:, None]), y
+
+
+@pytest.mark.parametrize(("draw", "least"), [(checkerboard, 0.89), (spreads, 0.96)])
+def test_the_kernel_suits_fine_structure_and_spread(draw, least):
+    rng = np.random.default_rng(0)
+    data = Dataset(*draw(rng, 4000), *draw(rng, 1000))
+    assert accuracy(trained("gkde", data, [[0], [1]]), data) > least
+
+
+def test_few_samples_a_feature_keep_the_covariance_shrunk():
+    data = blobs(size=50, dimension=300, spread=0.2)
+    assert accuracy(trained("gkde", data, [range(6)]), data) > 0.85
 
 
 def test_the_bandwidth_adapts_to_correlated_noise():

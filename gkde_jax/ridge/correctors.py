@@ -16,10 +16,10 @@ from continual_jax.numerics.linalg import matmul, squared_distances
 # The samples that count.
 _WINDOW = 128
 # From flat to narrow, over the anchors' spread.
-_SHARPNESSES = np.float32([0, 0.7, 2, 6, 48])
-_DECAYS = np.float32([0.8, 0.93, 0.98, 1])
+_SHARPNESSES = np.array([0, 0.7, 2, 6, 48], np.float32)
+_DECAYS = np.array([0.8, 0.93, 0.98, 1], np.float32)
 # The bare model takes part at these powers, or correctors would win just by making it more confident.
-_POWERS = np.float32([0.5, 1, 2, 4])
+_POWERS = np.array([0.5, 1, 2, 4], np.float32)
 _GAIN, _LEARNING_RATE, _DISCOUNT = 0.5, 0.2, 0.995
 
 
@@ -63,10 +63,14 @@ class Correctors(NamedTuple):
             * self._bumps(later, later)[:, None]
             * np.float32((ages >= 0) * _DECAYS[:, None, None] ** abs(ages))
         )
-        solved = jax.scipy.linalg.solve_triangular(
-            effects, left.swapaxes(1, 2), lower=True, unit_diagonal=True
+        # One at a time: a batched solve waits for XLA's CPU threads, which deadlocks when two run at once.
+        solved = jax.lax.map(
+            lambda system: jax.scipy.linalg.solve_triangular(
+                system[0], system[1], lower=True, unit_diagonal=True
+            ),
+            [jax.lax.collapse(a, 0, 2) for a in (effects, left.swapaxes(1, 2))],
         )
-        return solved.swapaxes(1, 2)
+        return solved.reshape(*effects.shape[:3], -1).swapaxes(1, 2)
 
     def _advanced(self, later: jax.Array, residuals: jax.Array, count: Any) -> tuple[jax.Array, jax.Array]:
         """All the points and heights, after `count` of the later samples."""
@@ -91,7 +95,7 @@ class Correctors(NamedTuple):
         """Each later sample's `p`, corrected by those before it, and the correctors after them all."""
         residuals = self._residuals(later, errors)
         p, opinions = self._mix(p, errors[:, None] - residuals)
-        discounts = np.float32(_DISCOUNT ** np.arange(len(later), -1, -1))
+        discounts = _DISCOUNT ** np.arange(len(later), -1, -1, dtype=np.float32)
         losses = discounts[0] * self.losses + (((opinions - targets) ** 2).sum(2) * discounts[1:]).sum(1)
         points, heights = self._advanced(later, residuals, len(later))
         return p, Correctors(points[-_WINDOW:], heights[:, -_WINDOW:], losses, self.spread)

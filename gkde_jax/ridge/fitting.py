@@ -51,33 +51,17 @@ def fit(
     sharpness = sharpness_of(choice.sharpness, spread, config.laplace)
     laplace = jax.device_put(np.bool(config.laplace))
     factor, weights = fit_weights(_distances(whitened, laplace), selection, sharpness, choice.ridge)
-    numbers = (
-        sharpness,
-        choice.temperature,
-        choice.spheres,
-        spread,
-        choice.ridge,
-        choice.balance,
-    )
-    sharpness, temperature, weight, *rest = jax.device_put(tuple(np.float32(numbers)))
+    numbers = sharpness, choice.temperature, choice.spheres, spread, choice.ridge, choice.balance
+    width, temperature, weight, *rest = jax.device_put([np.float32(number) for number in numbers])
     boost, on_device = jax.device_put((selection.boost(choice.balance), selection))
-    *arrays, spheres = _finish(summary, metric, whitened, on_device, weight)
+    whitening, norms, shares, spheres = _finish(summary, metric, whitened, on_device, weight)
 
     known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
     columns[known] = np.arange(len(known))
     components = class_table([labels[owners == owner] for owner in np.unique(owners)])
-    arrays = [
-        metric.centre,
-        arrays[0],
-        whitened,
-        *arrays[1:],
-        weights,
-        boost,
-        spheres,
-        sharpness,
-        temperature,
-    ]
-    return Fit(RidgePredictor(*arrays, laplace, columns, components), factor, selection.totals(), *rest)
+    regression = metric.centre, whitening, whitened, norms, shares, weights, boost, spheres
+    predictor = RidgePredictor(*regression, width, temperature, laplace, columns, components)
+    return Fit(predictor, factor, selection.totals(), *rest)
 
 
 _distances = jax.jit(lambda anchors, laplace: stretch(squared_distances(anchors, anchors), laplace))

@@ -1,8 +1,8 @@
 """Keeps the predictor up to date between refits, as samples arrive."""
 
 import dataclasses
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from continual_jax.anytime import Batch, Follower
@@ -18,6 +18,14 @@ from gkde_jax.ridge.schedule import most_waiting
 _RARE = 16
 
 
+class _Progress(NamedTuple):
+    """What the latest `append` gave, and the number of samples that it had."""
+
+    done: Appended
+    predictor: RidgePredictor
+    samples: int
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class RidgeFollower(Follower):
     config: PoolConfig
@@ -28,8 +36,7 @@ class RidgeFollower(Follower):
     columns: tuple[int, ...] = ()
     #: How many samples are part of the regression, after each number of them.
     settled: tuple[int, ...] = (0,)
-    #: The latest `append`, and the number of samples that it had.
-    appended: tuple[Appended, RidgePredictor, int] | None = None
+    appended: _Progress | None = None
 
     @classmethod
     def start(cls, config: PoolConfig, fit: Fit) -> "RidgeFollower":
@@ -40,7 +47,7 @@ class RidgeFollower(Follower):
             config,
             fit,
             tuple(known[np.argsort(columns[known])].tolist()),
-            np.float64(fit.totals),
+            np.asarray(fit.totals, np.float64),
         )
 
     def after(self, samples: Batch, answering: bool = False) -> "RidgeFollower":
@@ -59,29 +66,36 @@ class RidgeFollower(Follower):
         if len(classes) > len(fit.totals):
             fit, appended = _widened(fit, capacity(len(classes))), None
         if not appended or settled[-1] > self.settled[-1] or answering:
-            size, bare = most_waiting(self.config, STEP), fit.predictor.replace(columns=None, components=None)
-            padded = [pad_rows(samples.x, size), pad_rows(np.int32(columns), size, -1)]
-            rows = Rows(*padded, pad_rows(samples.weights, size), pad_rows(np.int32(settled[:-1]), size))
-            numbers = jax.device_put(fit._replace(predictor=bare))
-            done, _, count = appended or (nothing_appended(numbers, size, self.config.correctors), None, 0)
-            inputs = jax.device_put((rows, np.int32([count, len(columns), settled[-1]])))
-            appended = *append(numbers, done, *inputs), len(columns)
+            numbered = samples._replace(y=np.array(columns, np.int32))
+            appended = _appended(self.config, fit, appended, numbered, np.array(settled, np.int32))
         start = len(columns) // STEP * STEP
         weights = samples.weights[start:] * (np.arange(start, len(columns)) >= settled[-1])
         latest = Batch(samples.x[start:], np.array(columns[start:], np.int32), weights)
-        predictor = _with_pending(*appended[:2], fit, classes, latest)
+        predictor = _with_pending(appended, fit, classes, latest)
         counts = tuple(classes), totals[: len(fit.totals)], tuple(columns), tuple(settled)
         return RidgeFollower(predictor, self.config, fit, *counts, appended)
 
     @property
     def answers(self) -> np.ndarray:
         assert self.appended
-        return np.array(self.classes)[np.asarray(self.appended[0].answers)[: self.appended[2]]]
+        return np.array(self.classes)[np.asarray(self.appended.done.answers)[: self.appended.samples]]
 
 
-def _with_pending(
-    done: Appended, predictor: RidgePredictor, fit: Fit, classes: list[int], pending: Batch
-) -> RidgePredictor:
+def _appended(
+    config: PoolConfig, fit: Fit, before: _Progress | None, samples: Batch, settled: np.ndarray
+) -> _Progress:
+    size, (x, columns, weights) = most_waiting(config, STEP), samples
+    rows = Rows(
+        pad_rows(x, size), pad_rows(columns, size, -1), pad_rows(weights, size), pad_rows(settled[:-1], size)
+    )
+    fit = fit._replace(predictor=fit.predictor.replace(columns=None, components=None))
+    done = before.done if before else nothing_appended(fit, size, config.correctors)
+    counts = np.array([before.samples if before else 0, len(x), settled[-1]], np.int32)
+    done, predictor = append(fit, done, rows, counts)
+    return _Progress(done, predictor, len(x))
+
+
+def _with_pending(appended: _Progress, fit: Fit, classes: list[int], pending: Batch) -> RidgePredictor:
     """Completes what `append` gave. Classes that have come since the fit join the last component."""
     columns, components = fit.predictor.columns, np.asarray(fit.predictor.components)
     if new := classes[columns.max() + 1 :]:
@@ -89,8 +103,8 @@ def _with_pending(
         columns[classes] = np.arange(len(classes))
         components = class_table([*components[:-1], [*components[-1][components[-1] >= 0], *new]])
     shares = pad_rows(pending.weights / fit.totals.sum(), STEP)
-    latest = Pending(pad_rows(pending.x, STEP), pad_rows(pending.y, STEP, -1), shares, done.errors)
-    return predictor.replace(columns=columns, components=components, pending=latest)
+    latest = Pending(pad_rows(pending.x, STEP), pad_rows(pending.y, STEP, -1), shares, appended.done.errors)
+    return appended.predictor.replace(columns=columns, components=components, pending=latest)
 
 
 def _widened(fit: Fit, width: int) -> Fit:

@@ -85,8 +85,10 @@ def migrate(
         mass.sum(),
     )
     summary = padded_like(jax.tree.map(lambda a, b: np.asarray(a, b.dtype), summary, template), template)
-    choice = Choice(**{name: float(value) for name, value in parts["tuned"].items()})
-    return summary, fit(summary, config, choice._replace(ridge=config.ridge)).predictor
+    choice = Choice(
+        **{name: float(value) for name, value in (parts["tuned"] | {"ridge": config.ridge}).items()}
+    )
+    return summary, fit(summary, config, choice).predictor
 
 
 def _merge(

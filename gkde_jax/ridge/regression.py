@@ -41,7 +41,7 @@ class Selection(NamedTuple):
 
     def totals(self) -> np.ndarray:
         """Each column's weight of samples."""
-        return np.float32(np.bincount(self.columns, self.mass, len(self.classes)))
+        return np.bincount(self.columns, self.mass, len(self.classes)).astype(np.float32)
 
     def boost(self, balance: float) -> np.ndarray:
         """Each column's rarity to a power, and 0 for a class that has no anchors here."""
@@ -62,7 +62,7 @@ def select_all(mass: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> Sele
 def fit_weights(distances: Array, anchors: Selection, sharpness: float, ridge: float) -> tuple[Any, Any]:
     """`solve`, with a higher floor on the ridge if rounding leaves the kernel matrix indefinite."""
     for floor in _LEAST_RIDGE * 10.0 ** np.arange(7):
-        arguments = jax.device_put((anchors, *np.float32([sharpness, ridge, floor])))
+        arguments = jax.device_put((anchors, *map(np.float32, (sharpness, ridge, floor))))
         factor, weights, corner = solve(distances, *arguments)
         if np.isfinite(jax.device_get(corner)):
             break

@@ -111,7 +111,7 @@ def _trials(
             among,
             across,
             on_device.kept,
-            jax.device_put(np.float32([sharpness_of(sharpness, spread, laplace), ridge])),
+            jax.device_put(np.array([sharpness_of(sharpness, spread, laplace), ridge], np.float32)),
         )
 
     def attempt(choice: Choice) -> _Trial:

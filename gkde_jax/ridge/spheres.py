@@ -1,6 +1,6 @@
 """A round Gaussian for each class, for classes that differ in spread. Anchors are means, and lose that."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ class Spheres(NamedTuple):
     means: Array  # [c,D], about the origin.
     variances: Array  # [c], summed over the columns. 0 for a class that has none.
     #: Of their log-likelihoods, beside class scores of length 1.
-    weight: Array | None = None
+    weight: Any = None
 
     def log_likelihoods(self, x: Array) -> jax.Array:
         """`[B,c]`, over half the dimension, and 0 for the likeliest class and those that have no sphere."""
