@@ -36,7 +36,9 @@ class EventLog(NamedTuple):
 
     @classmethod
     def empty(cls) -> "EventLog":
-        return cls(*(np.zeros(_LATEST, dtype) for dtype in (np.int32, np.int32, np.float32)), np.int32(0))
+        return cls._make(
+            [*(np.zeros(_LATEST, kind) for kind in (np.int32, np.int32, np.float32)), np.int32(0)]
+        )
 
     def add(self, happened: jax.Array, *event: Any) -> "EventLog":
         slot = jnp.where(happened, self.size % _LATEST, _LATEST)  # Out of bounds, so dropped.

@@ -21,6 +21,8 @@ _TAIL = 3.0
 _FLOOR = 1e-4
 # A known class is in a new place only if every prototype is this many times as far as its mean there.
 _ELSEWHERE = 1.2
+# A class surges if its share of the memory is this many times its share so far.
+_SURGE = 2
 
 
 class Comparison(NamedTuple):
@@ -71,7 +73,11 @@ def assess(
     nearest = jnp.where(firm, seen.distances, jnp.inf).min(1)
     gains = nearest - _ELSEWHERE * to_mean * count / (count + 1)
     # Its mates must agree, because in few dimensions chance moves a mean far enough for single samples.
-    new &= ~(seen.same & firm).any(1) | ((gains > 0) & (matmul(shares, gains) > 0))
+    elsewhere = (gains > 0) & (matmul(shares, gains) > 0)
+    # A class that was rare until now is new too, as at a blurry boundary, if it is in its own place.
+    surging = count * (counts * active).sum() > _SURGE * memory.size * (seen.same * counts * active).sum(1)
+    at_home = jnp.where(seen.same & firm, seen.distances, jnp.inf).min(1) <= _ELSEWHERE * nearest
+    new &= ~(seen.same & firm).any(1) | elsewhere | (surging & at_home)
 
     # The source samples are the newest component's own. Those whose class it has seen once count as new.
     newest = (prototypes.owners * active).max()

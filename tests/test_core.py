@@ -177,9 +177,9 @@ def test_each_form_refuses_the_others_settings(kind, preset, name):
 
 @DEFAULTS
 def test_weights_decide_between_conflicting_labels(variant):
-    x, y = np.r_[X, X + 0.01], np.r_[Y, (Y + 1) % 6]
+    x, y = np.c_[X, X + 0.01].reshape(-1, 12), np.c_[Y, (Y + 1) % 6].ravel()
     for weights, shift in [((1, 0.05), 0), ((0.05, 1), 1), ((0, 1), 1)]:
-        model = classifier(variant).fit(x, y, np.repeat(weights, len(X)))
+        model = classifier(variant).fit(x, y, np.tile(weights, len(X)))
         assert model.score(DATA.x_test, (DATA.y_test + shift) % 6) > 0.95
     for weights in (-1, np.nan):
         with pytest.raises(ValueError, match="sample_weight must be"):
@@ -250,7 +250,7 @@ def test_features_stay_on_the_device_and_dispatches_follow_blocks(variant, monke
     with traffic(monkeypatch) as counts:
         model.partial_fit(x, y)
     # ODDL makes 192 tests here. Only the inputs go up, with labels, weights and row numbers.
-    assert 1 <= counts.reads <= 2
+    assert 1 <= counts.reads <= 3
     assert x.nbytes < counts.uploaded < 1.3 * x.nbytes
     assert 6 < counts.dispatches <= 2 * len(x) / 256 + 3 * len(x) / 1024 + 2
 

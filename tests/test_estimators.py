@@ -193,7 +193,7 @@ def test_an_export_has_no_two_sums_that_differ_by_a_sample(tmp_path):
         parts["state"]["state"]["summary"]["groups"],
     )
     assert not manifest["holds_raw_samples"]
-    assert model.model_.state.router.prototypes.size > 0
+    assert model.model_.on_schedule.state.router.prototypes.size > 0
     assert groups["mass"].sum() == len(y)
     for name in ("mass", "means"):
         np.testing.assert_array_equal(prototypes[name], groups[name][: len(prototypes[name])])

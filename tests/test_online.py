@@ -54,8 +54,7 @@ def test_appended_samples_match_a_float64_regression():
     ridge, old = float(fit.ridge), np.float64(base.weights)[real]
     gram += np.diag(np.r_[3e-3 + ridge / (490 * np.float64(base.shares)[real]), np.full(64, 0.02 + ridge)])
     targets = gram[:, :count] @ old
-    heights = targets[count:].sum(1, keepdims=True).clip(0.05, 1)
-    targets[count:] = heights * np.eye(16)[base.columns[model.model_.class_numbers(y[490:554])]]
+    targets[count:] = np.eye(16)[base.columns[model.model_.class_numbers(y[490:554])]]
     expected = (across @ np.linalg.solve(gram, targets))[
         :, base.columns[model.model_.class_numbers(np.arange(6))]
     ]

@@ -21,8 +21,6 @@ from gkde_jax.ridge.regression import anchor_norms, diagonal, kernel, stretch
 STEP = 32
 # Above the rounding error of a Schur complement of thousands of anchors.
 _LEAST_RIDGE = 0.02
-# The least target, for a sample that is far from every anchor.
-_LEAST_TARGET = 0.05
 
 
 class Rows(NamedTuple):
@@ -113,8 +111,7 @@ def _append_step(fit: Fit, everything: Rows, number: Any, done: Appended) -> App
     across = put(done.across, (v * scale).T, axis=1)
     covariances = on_rows - matmul(v, across)
     u = _forward(covariances * earlier, done.factor, earlier)
-    from_anchors = matmul(on_anchors, base.weights)
-    sums, shared = from_anchors + matmul(u, done.innovations), dot_products(u, u * scale)
+    sums, shared = matmul(on_anchors, base.weights) + matmul(u, done.innovations), dot_products(u, u * scale)
 
     prior = kernel(own(to_rows, axis=1), base.sharpness) * real * real.T
     prior = prior.at[jnp.diag_indices(STEP)].set(diagonal(rows.weights, fit.ridge, _LEAST_RIDGE))
@@ -122,9 +119,7 @@ def _append_step(fit: Fit, everything: Rows, number: Any, done: Appended) -> App
     factor = cholesky(prior - explained)
     # Rows that are too far out for float32 to compare are taken as independent.
     factor = jnp.where(jnp.isfinite(factor).all(), factor, jnp.diag(jnp.diag(prior)) ** 0.5)
-    # Anchors are means, and samples score lower than they do. A target of 1 would favour recent classes.
-    height = (scale * from_anchors.sum(1, keepdims=True)).clip(_LEAST_TARGET, 1)
-    innovations = whiten((height * targets - scale * sums).T, factor).T
+    innovations = whiten((targets - scale * sums).T, factor).T
     within = own(settled, axis=1)
     sums += matmul(whiten((own(covariances, axis=1) - shared) * within, factor) * within, innovations)
 
