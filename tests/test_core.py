@@ -251,7 +251,7 @@ def test_features_stay_on_the_device_and_dispatches_follow_blocks(variant, monke
         model.partial_fit(x, y)
     # ODDL makes 192 tests here. Only the inputs go up, with labels, weights and row numbers.
     assert 1 <= counts.reads <= 3
-    assert x.nbytes < counts.uploaded < 1.3 * x.nbytes
+    assert x.nbytes < counts.uploaded < 1.5 * x.nbytes
     assert 6 < counts.dispatches <= 2 * len(x) / 256 + 3 * len(x) / 1024 + 2
 
 

@@ -17,7 +17,7 @@ def most_waiting(config: PoolConfig, multiple: int = 1) -> int:
 
 def refits(config: PoolConfig, learned: int) -> Iterator[Refit]:
     """Every refit after `learned` samples, counted from there."""
-    count = 0
+    count = min(learned, config.refit_each_until)
     while True:
         gap = 1 if count < config.refit_each_until else math.ceil(count * config.refit_growth)
         if gap >= config.refit_every:
