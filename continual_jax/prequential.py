@@ -27,10 +27,10 @@ def test_then_train(model: Model, x: Any, y: np.ndarray, fresh: bool) -> tuple[n
     model = model.teach(x[:1], y[:1], ones[:1]) if fresh else model
 
     @library_settings()  # They hold for one thread only.
-    def answer(before: Model, after: Model | None, rows: slice) -> Follower | None:
+    def answer(before: Model, after: Model | None, rows: slice) -> Follower:
         if after is None or after.waiting is None:
             answers[rows] = next(before.scores(x[rows])).predict()
-            return None
+            return before.on_schedule.follower
         follower = (before.notes.follower or before.method.follower(before.state)).after(after.waiting, True)
         answers[rows] = follower.answers[rows.start - rows.stop :]
         return follower
@@ -51,7 +51,7 @@ def test_then_train(model: Model, x: Any, y: np.ndarray, fresh: bool) -> tuple[n
             )
             done = rows.stop
         followers = [job.result() for job in jobs]
-    if followers and after and model.state is after.state:  # The next call goes on from here.
+    if followers and model.state is before.state:  # The next call goes on from here.
         model = model.but(notes=model.notes._replace(follower=followers[-1]))
     return answers, model
 

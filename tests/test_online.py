@@ -90,6 +90,8 @@ def test_a_sample_counts_at_once_and_refits_are_rare(variant, monkeypatch):
             model.partial_fit(X[i : i + 1], [label]).predict_proba(X[i : i + 1])[0, label] > before[label]
         )
     assert sum(rises) >= 38  # Where a step ends, its other samples count anew too.
+    for i in range(4):
+        model.test_then_train(X[i : i + 1], Y[i : i + 1])
     assert len(fits) <= 1
 
 

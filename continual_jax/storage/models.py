@@ -64,6 +64,8 @@ def saved_config(manifest: dict[str, Any], kinds: Iterable[type[Method]]) -> tup
     preset = "paper" if values.get("embedding_dim") or values.get("components") == "neural" else "default"
     config_type = kind.config_type.kinds()[preset]
     values = {name: values[name] for name, _ in fields(config_type) if name in values}
+    if values.get("pool.ridge") == 0.3:  # That was the default, so the same command must still match it.
+        del values["pool.ridge"]
     return kind, kind.config_type.create(
         preset, values | ({} if config_type.FINE_TUNED_BACKBONE else {"backbone.fine_tune": False})
     )

@@ -20,6 +20,8 @@ from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.search import Choice
 from gkde_jax.ridge.summary import Anchors, Summary, empty_summary
 
+_DEFAULT_RIDGE = 0.3
+
 
 def migrate(
     parts: Parts, prefix: str, config: PoolConfig, memory: Iterable[tuple] = (), block: int = BLOCK
@@ -85,9 +87,8 @@ def migrate(
         mass.sum(),
     )
     summary = padded_like(jax.tree.map(lambda a, b: np.asarray(a, b.dtype), summary, template), template)
-    choice = Choice(
-        **{name: float(value) for name, value in (parts["tuned"] | {"ridge": config.ridge}).items()}
-    )
+    ridge = _DEFAULT_RIDGE if config.ridge is None else config.ridge
+    choice = Choice(**{name: float(value) for name, value in (parts["tuned"] | {"ridge": ridge}).items()})
     return summary, fit(summary, config, choice).predictor
 
 
