@@ -81,6 +81,8 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     if "sharpness" not in given and not config.laplace and (ratio := coarseness(start.shrinkage)) > 8:
         descend("sharpness", [ratio / 8], [ratio])
     descend("shrinkage", [0.8, 0.99], [0.3, 0.03, 0.003] if samples > _SAMPLES_TO_UNSHRINK else [0.3])
+    # A ridge can stand in for a narrower kernel on the probes, but not on real samples, so that goes first.
+    descend("sharpness", [2 * best.choice.sharpness])
     descend("ridge", *_RIDGES[config.kernel][1:])
     descend("sharpness", *(best.choice.sharpness * step ** np.arange(1, 5) for step in (2.0, 0.5)))
     descend("balance", [0.5], [0.0])
