@@ -98,11 +98,12 @@ def test_a_sample_counts_at_once_and_refits_are_rare(variant, monkeypatch):
 @DEFAULTS
 def test_the_latest_class_is_not_favoured(variant):
     order, model = np.argsort(HARD.y_train, kind="stable"), classifier(variant)
-    for rows in np.split(order, 60):
+    for rows in np.split(order[:590], 59):  # Just short of a refit.
         model.partial_fit(HARD.x_train[rows], HARD.y_train[rows])
-    assert (model.model_.on_schedule.waiting.y == 5).sum() > 90
+    assert (model.model_.on_schedule.waiting.y == 5).sum() == 90
     queries = blobs(size=100, spread=0.6, test_size=200).x_test
-    assert np.mean(model.predict(queries) == 5) == pytest.approx(1 / 6, abs=0.05)
+    # Its true share is a sixth. Until the refit it gets less, but must not be lost.
+    assert 1 / 12 < np.mean(model.predict(queries) == 5) < 1 / 6 + 0.02
 
 
 @pytest.mark.parametrize(
