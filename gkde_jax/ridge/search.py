@@ -1,4 +1,4 @@
-"""Chooses the kernel by coordinate descent on the probes' log-loss, and then the temperature."""
+"""Chooses the kernel by coordinate descent on the probes' smoothed errors, and then the temperature."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -25,7 +25,10 @@ _SAMPLES_TO_UNSHRINK = 5
 # A candidate must lower the loss by this many standard errors, over the held-out anchors.
 _SIGNIFICANT = 1.0
 # And by this share. The probes flatter the spheres, which need less data than the anchors that are left.
-_MARGIN, _SPHERES_MARGIN = 0.01, 0.2
+_MARGIN, _SPHERES_MARGIN = 0.03, 0.2
+# The loss is an error count, smoothed over this share of the median margin. A log-loss would be swayed by
+# wrong labels, and is flat where most probes are wrong.
+_SMOOTHING = 0.1
 
 
 class Choice(NamedTuple):
@@ -80,9 +83,9 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     # Fine structure shows only at the anchors' own spacing: the loss is flat on the way there.
     if "sharpness" not in given and not config.laplace and (ratio := coarseness(start.shrinkage)) > 8:
         descend("sharpness", [ratio / 8], [ratio])
-    descend("shrinkage", [0.8, 0.99], [0.3, 0.03, 0.003] if samples > _SAMPLES_TO_UNSHRINK else [0.3])
-    # A ridge can stand in for a narrower kernel on the probes, but not on real samples, so that goes first.
+    # The other settings can stand in for a narrower kernel on the probes, but not on real samples.
     descend("sharpness", [2 * best.choice.sharpness])
+    descend("shrinkage", [0.8, 0.99], [0.3, 0.03, 0.003] if samples > _SAMPLES_TO_UNSHRINK else [0.3])
     descend("ridge", *_RIDGES[config.kernel][1:])
     descend("sharpness", *(best.choice.sharpness * step ** np.arange(1, 5) for step in (2.0, 0.5)))
     descend("balance", [0.5], [0.0])
@@ -148,12 +151,12 @@ def _probe_scores(among: jax.Array, across: jax.Array, kept: Selection, kernel: 
 def _judge(
     scores: jax.Array, likelihoods: jax.Array, probes: Probes, boost: jax.Array, weight: float
 ) -> tuple:
-    """The loss of the true class against its best rival, at the best temperature. Also errors and logits."""
+    """Each held-out anchor's smoothed errors, the count of errors, and the logits."""
     logits = jnp.where(boost > 0, unit_rows(scores * boost) + weight * likelihoods, -1e30)
     true = probes.truth[:, None] == jnp.arange(len(boost))
     margins = (logits.sum(1, where=true) - jnp.where(true, -1e30, logits).max(1)).clip(-1e3, 1e3)
-    losses = jax.nn.softplus(-np.geomspace(*_TEMPERATURES, 17, dtype=np.float32)[:, None] * margins)
-    losses = jax.ops.segment_sum(losses[losses.sum(1).argmin()], probes.rows, len(probes.slots))
+    losses = jax.nn.sigmoid(-margins / (_SMOOTHING * jnp.median(abs(margins)) + 1e-30))
+    losses = jax.ops.segment_sum(losses, probes.rows, len(probes.slots))
     return losses, (~(margins > 0)).sum(), logits
 
 
