@@ -86,6 +86,10 @@ class Method(abc.ABC, Generic[State]):
         """
         return through(self.refits(0), len(waiting.y)), None
 
+    def learn_noted(self, state: State, count: int, notes: Any) -> State | None:
+        """The state after `count` waiting samples, if `schedule`'s notes give a shortcut to it."""
+        return None
+
     def follower(self, state: State) -> Follower:
         """Predicts between refits. Only a method that refits less often than each sample needs its own."""
         return Follower(self.predictor(state))

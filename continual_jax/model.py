@@ -169,10 +169,12 @@ class Model:
         x = host_features(self.backbone, in_batches(batch.x))
         return self.but(waiting=batch._replace(x=x).after(self.waiting))
 
-    def learn_waiting(self, count: int) -> "Model":
+    def learn_waiting(self, count: int, notes: Any = None) -> "Model":
         if not (self.waiting and count):
             return self
         rest = self.waiting.rows(count).after(None) if count < len(self.waiting.y) else None
+        if notes is not None and (state := self.method.learn_noted(self.state, count, notes)) is not None:
+            return self.but(waiting=rest, state=state)
         return self.but(waiting=rest).learn(*self.waiting.rows(0, count))[0]
 
     @property
@@ -220,7 +222,7 @@ class Model:
     def _on_schedule(self) -> "Model":
         refits, notes = self.refits
         if len(refits) > 1:
-            return self.learn_waiting(refits[-2].learned)
+            return self.learn_waiting(refits[-2].learned, notes)
         return self.but(notes=self.notes._replace(schedule=notes))
 
     @property

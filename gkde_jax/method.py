@@ -11,7 +11,7 @@ from continual_jax.anytime import Batch, Refit, through
 from continual_jax.method import Info, Method, Parts, numbered, numbered_parts
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import copied, in_blocks
-from continual_jax.numerics.moments import Groups, first_match
+from continual_jax.numerics.moments import ENOUGH_TO_TAME, Groups, first_match
 from gkde_jax.bank import ModelBank
 from gkde_jax.config import GKDEConfig, PaperGKDEConfig
 from gkde_jax.ridge import format_1
@@ -111,8 +111,10 @@ class GKDE(RidgeMethod[Summary]):
         return (waiting + len(y)) * bool(is_task)
 
     def schedule(self, state: Summary, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
-        learned = int(state.samples_seen) if notes is None else notes
-        return through(self.refits(learned), len(waiting.y)), learned
+        learned, count = int(state.samples_seen) if notes is None else notes, len(waiting.y)
+        if not learned and count >= ENOUGH_TO_TAME:  # In a smaller first block, a wild value would pass.
+            return [Refit(count, count), Refit(count + 1, count + 1)], learned
+        return through(self.refits(learned), count), learned
 
     def end_task(self, state: Summary) -> Summary:
         waiting = is_lone(*jax.device_get(state.anchors[1:3])).any()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.numerics.linalg import matmul
+from continual_jax.numerics.linalg import matmul, row_argmin
 from continual_jax.numerics.moments import LABELS, Groups
 from oddl_jax.expansion import discrepancy
 from oddl_jax.memory import Memory
@@ -74,7 +74,7 @@ def vote(prototypes: Groups, active: jax.Array, memory: Memory, seen: Comparison
     from_mates, between = matmul(shares, seen.distances), (shares * seen.among).sum(1)
 
     def nearest(among: jax.Array) -> tuple[jax.Array, ...]:
-        index = jnp.where(among, from_mates, jnp.inf).argmin(1)
+        index = row_argmin(jnp.where(among, from_mates, jnp.inf))
         return index, *(a[jnp.arange(len(index)), index] for a in (seen.distances, from_mates))
 
     (home, own, mates_own), (place, rival, mates_rival) = (

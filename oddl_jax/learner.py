@@ -42,6 +42,10 @@ class _Ahead(NamedTuple):
     next_test: int
     #: Where the stream began, and where its labels have changed their meaning.
     changes: list[int]
+    #: Whether the router has met more groups than it has slots.
+    overflowed: bool
+    #: The samples that a refit learns, and the router after them, so that they are routed only once.
+    at_refit: tuple[int, Router] | None
 
 
 class ODDLState(NamedTuple):
@@ -130,33 +134,52 @@ class ODDL(RidgeMethod[ODDLState]):
 
     def schedule(self, state: ODDLState, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
         """Refits at a change of meaning too, and soon after it. `notes` is an `_Ahead`."""
-        ahead, refits = self._look_ahead(state, waiting, notes), []
-        for start, end in itertools.zip_longest(ahead.changes, ahead.changes[1:]):
-            age = 0 if start == ahead.changes[0] else max(_RESTART, self.config.pool.refit_each_until)
+        ahead, count = notes or self._noted(state.router, 0, None), len(waiting.y)
+        if count >= ahead.next_test:
+            ahead = self._look_ahead(ahead, waiting)
+            if ahead.overflowed:
+                return self.schedule(self._roomier(state), waiting, None)
+        return self._refits_through(ahead.changes, count), ahead
+
+    def learn_noted(self, state: ODDLState, count: int, notes: Any) -> ODDLState | None:
+        routed, router = notes.at_refit or (0, None)
+        # Past a block, `retired` has no room for all that it should hold.
+        if not routed == count <= BLOCK or len(router.prototypes.mass) != len(state.router.prototypes.mass):
+            return None
+        warn_if_refused(jax.device_get(router.refused))
+        return self._absorb(*copied((router, state.summary)), self.config.buffer_size, summary.LEAST_TO_MERGE)
+
+    def _refits_through(self, changes: list[int], count: int) -> list[Refit]:
+        refits = []
+        for start, end in itertools.zip_longest(changes, changes[1:]):
+            age = 0 if start == changes[0] else max(_RESTART, self.config.pool.refit_each_until)
             base = max(start, 0)
             later = (Refit(base + r.arrived, base + r.learned) for r in self.refits(age + base - start))
             if end is None:
-                refits += through(later, len(waiting.y))
+                refits += through(later, count)
             elif end > 0:
                 refits += [*through(later, end - 1)[:-1], Refit(end, end)]
-        return refits, ahead
+        return refits
 
-    def _look_ahead(self, state: ODDLState, waiting: Batch, ahead: _Ahead | None) -> _Ahead:
-        count = len(waiting.y)
-        if ahead and count < ahead.next_test:
-            return ahead
-        router, routed = (ahead.router, ahead.routed) if ahead else (state.router, 0)
-        if count > routed:
-            router, size = copied(router), -(-(count - routed) // BLOCK) * BLOCK
-            x, y, weights = (pad_rows(column[routed:], size) for column in waiting)
+    def _look_ahead(self, ahead: _Ahead, waiting: Batch) -> _Ahead:
+        router, routed, at_refit, count = ahead.router, ahead.routed, ahead.at_refit, len(waiting.y)
+        if routed < (learned := self._refits_through(ahead.changes, routed)[-1].learned) <= count:
+            at_refit = routed, router = learned, self._routed(router, waiting.rows(routed, learned))
+        return self._noted(self._routed(router, waiting.rows(routed)), count, at_refit)
+
+    def _routed(self, router: Router, samples: Batch) -> Router:
+        if size := -(-len(samples.y) // BLOCK) * BLOCK:
+            router, (x, y, weights) = copied(router), (pad_rows(column, size) for column in samples)
             for block in in_blocks(x, y, weights):
                 router = self._route(router, False, *block)[0]
+        return router
+
+    def _noted(self, router: Router, count: int, at_refit: tuple[int, Router] | None) -> _Ahead:
         groups, seen, used = jax.device_get((router.prototypes.size, router.samples_seen, router.memory.size))
-        if groups > len(router.prototypes.mass):
-            return self._look_ahead(self._roomier(state), waiting, None)
         changes = [0, *(event.position for event in router.events.read() if event.kind != "new")]
         free = room(router.memory._replace(size=int(used)), int(seen), self.config.round_size)
-        return _Ahead(router, count, count + free, [position + count - int(seen) for position in changes])
+        changes = [position + count - int(seen) for position in changes]
+        return _Ahead(router, count, count + free, changes, groups > len(router.prototypes.mass), at_refit)
 
     def holds_raw_samples(self, state: ODDLState) -> bool:
         waiting = state.router.memory.size or state.router.retired.size

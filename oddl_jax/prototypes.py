@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from continual_jax.numerics.linalg import matmul, squared_distances
+from continual_jax.numerics.linalg import matmul, row_argmin, squared_distances
 from continual_jax.numerics.moments import Groups
 from oddl_jax.expansion import Assessment, discrepancy
 from oddl_jax.memory import Memory
@@ -51,7 +51,7 @@ def explain(prototypes: Groups, active: jax.Array, seen: Comparison) -> tuple[ja
     owners, _, counts, _, _ = prototypes
     totals = jax.ops.segment_sum(counts, owners, len(counts))[owners]
     known = _log_joint((seen.same & active) * counts, totals, seen.distances)
-    return known.max(1), owners[known.argmax(1)]
+    return known.max(1), owners[row_argmin(-known)]
 
 
 def assess(

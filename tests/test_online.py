@@ -120,6 +120,16 @@ def test_test_then_train_equals_the_loop(make, tmp_path):
         np.testing.assert_allclose(model.predict_proba(X[:16]), single.predict_proba(X[:16]), atol=1e-3)
 
 
+def test_a_whole_block_answers_as_its_steps_do():
+    x, y = HARD.x_train, HARD.y_train
+    whole, steps = (GKDEClassifier(config={"pool.correctors": True}).fit(x[:400], y[:400]) for _ in range(2))
+    later = blobs(size=100, spread=0.6, test_size=54)
+    x, y = later.x_test * np.where(np.arange(324) % 50, 1, 30)[:, None], later.y_test
+    parts = [steps.test_then_train(x[i : i + 81], y[i : i + 81]) for i in range(0, 324, 81)]
+    assert whole.test_then_train(x, y).tolist() == np.concatenate(parts).tolist()
+    np.testing.assert_allclose(whole.predict_proba(x), steps.predict_proba(x), atol=1e-3)
+
+
 def test_the_stream_preset_follows_runs_and_exports_no_sample(tmp_path):
     y, model = np.arange(600) // 40 % 2, ODDLClassifier("stream")
     assert np.mean(model.test_then_train(X[:600], y) == y) > 0.85
@@ -167,9 +177,12 @@ def test_noise_and_task_orders_change_no_meaning(seed):
             }
 
 
-@DEFAULTS
-def test_a_wild_first_row_does_no_harm_one_sample_at_a_time(variant):
-    model = classifier(variant).partial_fit(np.full((1, 12), 1e9), Y[:1])
-    for i in range(1, 200):
+@pytest.mark.parametrize(
+    ("kind", "preset", "first"),
+    [(GKDEClassifier, "default", 1), (GKDEClassifier, "stream", 17), (ODDLClassifier, "stream", 1)],
+)
+def test_a_wild_first_row_does_no_harm_one_sample_at_a_time(kind, preset, first):
+    model = kind(preset).partial_fit(np.r_[np.full((1, 12), 1e9), X[1:first]], Y[:first])
+    for i in range(first, 200):
         model.partial_fit(X[i : i + 1] + 9999 * (i == 190), Y[i : i + 1])
     assert model.score(DATA.x_test, DATA.y_test) > 0.97

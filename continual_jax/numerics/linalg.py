@@ -30,6 +30,12 @@ def whiten(x: Array, factor: Array) -> jax.Array:
     )
 
 
+def row_argmin(x: jax.Array) -> jax.Array:
+    """`x.argmin(1)` as two `min`s, which XLA runs several times faster on a CPU."""
+    places = jnp.arange(x.shape[1], dtype=jnp.float32)
+    return jnp.where(x == x.min(1, keepdims=True), places, places[-1]).min(1).astype(jnp.int32)
+
+
 def cholesky(lower: jax.Array) -> jax.Array:
     """The Cholesky factor of a matrix, of which only the lower triangle is read."""
     return jax.lax.linalg.cholesky(lower, symmetrize_input=False)

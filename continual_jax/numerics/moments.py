@@ -14,8 +14,8 @@ from continual_jax.numerics.linalg import dot_products, matmul
 _LEAST_PANEL, _MAX_PANELS = 384, 6
 # A value is wild from this many ranges outside its column, far past any tail, if at most this share has it.
 _WILD, _RARE = 10, 0.02
-# From this many samples on, one is rare too.
-_ENOUGH = 16
+#: From this many samples on, one is rare too.
+ENOUGH_TO_TAME = 16
 # The different wild values that can be found on each side of a column, and the share that makes a row wild.
 _PEELS, _WILD_ROW = 3, 0.25
 # Labels are below this, so that an owner and a label fit one int32.
@@ -44,7 +44,7 @@ class Ranges(NamedTuple):
 
         `total` is the weight of the stream so far, with `x`.
         """
-        outer, few = self.including(x), jnp.maximum(_RARE * weights.sum(), total >= _ENOUGH)
+        outer, few = self.including(x), jnp.maximum(_RARE * weights.sum(), total >= ENOUGH_TO_TAME)
 
         def peel(_: int, carry: tuple[Ranges, jax.Array]) -> tuple[Ranges, jax.Array]:
             core, wild = carry
@@ -130,7 +130,7 @@ class Groups(NamedTuple):
         codes = jnp.append(self.owners, owners) * LABELS + jnp.append(self.labels, labels)
         codes = jnp.where(jnp.append(self.mass > 0, real), codes, -1)
         ordered, positions = jax.lax.sort_key_val(codes, jnp.arange(len(codes), dtype=jnp.int32))
-        return positions[jnp.searchsorted(ordered, codes[len(self.mass) :])]
+        return positions[jnp.searchsorted(ordered, codes[len(self.mass) :], method="scan_unrolled")]
 
     def add(
         self, found: jax.Array, x: Array, owners: Array, labels: Array, weights: Array

@@ -14,7 +14,7 @@ from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import cholesky, dot_products, matmul, squared_distances, whiten
 from gkde_jax.ridge.correctors import Correctors
 from gkde_jax.ridge.fitting import Fit
-from gkde_jax.ridge.predictor import RidgePredictor
+from gkde_jax.ridge.predictor import RidgePredictor, plain_density
 from gkde_jax.ridge.regression import anchor_norms, diagonal, kernel, stretch
 
 #: The rows that are appended together. A step reads all of L, so one row would cost nearly as much.
@@ -57,11 +57,19 @@ def nothing_appended(fit: Fit, size: int, correcting: bool) -> Appended:
     return Appended(points, across, factor, innovations, answers, errors, correctors)
 
 
-@jax.jit
-def append(fit: Fit, done: Appended, rows: Rows, counts: Array) -> tuple[Appended, RidgePredictor]:
-    """Appends the rows from `counts[0]` to `counts[1]`, and gives the predictor of the first `counts[2]`."""
-    step = functools.partial(_append_step, fit, rows)
-    done = jax.lax.fori_loop(counts[0] // STEP, -(-counts[1] // STEP), step, done)
+@functools.partial(jax.jit, static_argnums=2)
+def append(
+    fit: Fit, done: Appended | None, correcting: bool, rows: Rows, counts: Array
+) -> tuple[Appended, RidgePredictor]:
+    """Appends the rows from `counts[0]` to `counts[1]`, and gives the predictor of the first `counts[2]`.
+
+    With nothing `done` it takes all the rows as one block, which is quicker if most of them are in use.
+    """
+    if done is None:
+        done = _append_block(fit, rows, len(rows.x), 0, nothing_appended(fit, len(rows.x), correcting))
+    else:
+        step = functools.partial(_append_block, fit, rows, STEP)
+        done = jax.lax.fori_loop(counts[0] // STEP, -(-counts[1] // STEP), step, done)
 
     base, settled = fit.predictor, jnp.arange(len(rows.x)) < counts[2]
     own = jax.scipy.linalg.solve_triangular(
@@ -91,9 +99,9 @@ def _forward(rows: jax.Array, transposed_factor: jax.Array, mask: Any = True) ->
     return jax.lax.optimization_barrier(whiten(rows, transposed_factor.T) * mask)
 
 
-def _append_step(fit: Fit, everything: Rows, number: Any, done: Appended) -> Appended:
-    base, start, places = fit.predictor, number * STEP, jnp.arange(len(everything.x))
-    own = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=STEP)
+def _append_block(fit: Fit, everything: Rows, size: int, number: Any, done: Appended) -> Appended:
+    base, start, places = fit.predictor, number * size, jnp.arange(len(everything.x))
+    own = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
     put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
     rows = Rows._make(map(own, everything))
     real, earlier, settled = rows.weights[:, None] > 0, places < start, places < rows.settled[:, None]
@@ -109,38 +117,47 @@ def _append_step(fit: Fit, everything: Rows, number: Any, done: Appended) -> App
 
     v = _forward(on_anchors, fit.factor)
     across = put(done.across, (v * scale).T, axis=1)
-    covariances = on_rows - matmul(v, across)
-    u = _forward(covariances * earlier, done.factor, earlier)
-    sums, shared = matmul(on_anchors, base.weights) + matmul(u, done.innovations), dot_products(u, u * scale)
+    explained, sums, left = matmul(v, across), matmul(on_anchors, base.weights), done.factor
+    if size < len(places):  # The earlier blocks explain some more.
+        u = _forward((on_rows - explained) * earlier, done.factor, earlier)
+        explained = own(explained, axis=1) + dot_products(u, u * scale)
+        sums, left = sums + matmul(u, done.innovations), u * scale
 
-    prior = kernel(own(to_rows, axis=1), base.sharpness) * real * real.T
-    prior = prior.at[jnp.diag_indices(STEP)].set(diagonal(rows.weights, fit.ridge, _LEAST_RIDGE))
-    explained = scale * (own(on_rows - covariances, axis=1) + shared)
-    factor = cholesky(prior - explained)
+    within, to_own = own(settled, axis=1), own(to_rows, axis=1)
+    prior = jnp.where(within, scale * own(on_rows, axis=1), kernel(to_own, base.sharpness) * real * real.T)
+    prior = prior.at[jnp.diag_indices(size)].set(diagonal(rows.weights, fit.ridge, _LEAST_RIDGE))
+    factor = cholesky(prior - scale * explained)
     # Rows that are too far out for float32 to compare are taken as independent.
-    factor = jnp.where(jnp.isfinite(factor).all(), factor, jnp.diag(jnp.diag(prior)) ** 0.5)
+    factor = jnp.where(jnp.isfinite(factor[-1, -1]), factor, jnp.diag(jnp.diag(prior)) ** 0.5)
     innovations = whiten((targets - scale * sums).T, factor).T
-    within = own(settled, axis=1)
-    sums += matmul(whiten((own(covariances, axis=1) - shared) * within, factor) * within, innovations)
+    sums += matmul(factor * within, innovations) / jnp.where(real, scale, 1)
 
     before = jax.ops.segment_sum(everything.weights * earlier, everything.columns, len(fit.totals))
     weighted = targets * rows.weights[:, None]
     boost = _boost(fit, before + matmul(within.astype(jnp.float32), weighted))
     p = jax.nn.softmax(base.class_logits(rows.x, sums, boost))
-    errors = (targets - p) * real
-    excess = jnp.where(jnp.tri(STEP, k=-1, dtype=bool) & ~within, own(to_rows, axis=1) - nearest, jnp.inf)
-    shares = jnp.append(base.shares, everything.weights / fit.totals.sum())
-    p = base.with_pending(p, jnp.c_[on_anchors, on_rows], shares, excess, weighted / fit.totals.sum())
-    if correctors := done.correctors:
-        p, advanced = correctors.step(p, z, errors, targets)
-        correctors = jax.tree.map(functools.partial(jnp.where, real.all()), advanced, correctors)
+    shares = everything.weights / fit.totals.sum()
+    density = plain_density(on_anchors, base.shares) + plain_density(on_rows, shares)
+    # Only rows of one step are pending for each other.
+    steps, turns = jnp.arange(size // STEP), jnp.arange(STEP)
+    pending = jnp.where(within, jnp.inf, to_own - nearest).reshape(len(steps), STEP, -1, STEP)[
+        steps, :, steps
+    ]
+    columns = (a.reshape(len(steps), STEP, -1) for a in (z, p, density, targets, weighted, real))
 
+    def step(carry: tuple, inputs: tuple) -> tuple[tuple, jax.Array]:
+        (errors, correctors), (excess, z, p, density, targets, weighted, real) = carry, inputs
+        errors = jnp.where(real.any(), (targets - p) * real, errors)
+        excess = jnp.where(turns[:, None] > turns, excess, jnp.inf)
+        p = base.with_pending(p, density, excess, weighted / fit.totals.sum())
+        if correctors:
+            p, advanced = correctors.step(p, z, errors, targets)
+            correctors = jax.tree.map(functools.partial(jnp.where, real.all()), advanced, correctors)
+        return (errors, correctors), p
+
+    latest, p = jax.lax.scan(step, (done.errors, done.correctors), (pending, *columns))
+    answers = jnp.where(boost > 0, p.reshape(boost.shape), -1).argmax(1).astype(jnp.int32)
+    factor = put(done.factor, put(left, factor, axis=1).T, axis=1)
     return Appended(
-        points,
-        across,
-        put(done.factor, put(u * scale, factor, axis=1).T, axis=1),
-        put(done.innovations, innovations),
-        put(done.answers, jnp.where(boost > 0, p, -1).argmax(1).astype(jnp.int32)),
-        errors,
-        correctors,
+        points, across, factor, put(done.innovations, innovations), put(done.answers, answers), *latest
     )

@@ -89,9 +89,11 @@ def _appended(
         pad_rows(x, size), pad_rows(columns, size, -1), pad_rows(weights, size), pad_rows(settled[:-1], size)
     )
     fit = fit._replace(predictor=fit.predictor.replace(columns=None, components=None))
-    done = before.done if before else nothing_appended(fit, size, config.correctors)
     counts = np.array([before.samples if before else 0, len(x), settled[-1]], np.int32)
-    done, predictor = append(fit, done, rows, counts)
+    done = None
+    if 2 * (len(x) - counts[0]) < size:
+        done = before.done if before else nothing_appended(fit, size, config.correctors)
+    done, predictor = append(fit, done, config.correctors, rows, counts)
     return _Progress(done, predictor, len(x))
 
 

@@ -23,6 +23,11 @@ _KDE_POWER = 4
 _FAR = 1e12
 
 
+def plain_density(kernels: jax.Array, shares: Array) -> jax.Array:
+    """`[B,1]`, from each anchor's kernel over the nearest one's, `[B,M]`, and their shares."""
+    return (kernels**_KDE_POWER * shares).sum(1, keepdims=True)
+
+
 class Pending(NamedTuple):
     """The current step of samples. Those that have no weights yet count by their share of a KDE (Eq. 8)."""
 
@@ -93,19 +98,18 @@ class RidgePredictor(Predictor):
         return jnp.where(boost > 0, self.temperature * logits, -1e30)
 
     def with_pending(
-        self, p: jax.Array, kernels: jax.Array, shares: Array, excess: jax.Array, targets: jax.Array
+        self, p: jax.Array, density: jax.Array, excess: jax.Array, targets: jax.Array
     ) -> jax.Array:
         """Mixes the pending samples into the probabilities `p`.
 
         Args:
           p: `[B,c]`.
-          kernels: `[B,M]`, each anchor's kernel over the nearest one's.
-          shares: `[M]`, or `[B,M]`.
+          density: the anchors' `plain_density`.
           excess: `[B,P]`, each pending sample's distance less the nearest anchor's, or infinity.
           targets: `[P,c]`, their shares by class.
         """
         votes = matmul(jnp.exp(-(_KDE_POWER * self.sharpness * excess).clip(-40, 80)), targets)
-        return as_probabilities(p * (kernels**_KDE_POWER * shares).sum(1, keepdims=True) + votes)
+        return as_probabilities(p * density + votes)
 
     def _evaluate(self, x: Array) -> jax.Array:
         """`[B,c+1]`: the logits by column, and then the familiarity."""
@@ -124,9 +128,8 @@ class RidgePredictor(Predictor):
         if pending:
             p, targets = jax.nn.softmax(logits), jax.nn.one_hot(pending.columns, len(self.boost))
             excess = stretch(squared_distances(z[:count], z[count:]), self.laplace) - nearest[:count]
-            mixed = self.with_pending(
-                p[:count], kernels[:count], self.shares, excess, targets * pending.shares[:, None]
-            )
+            density = plain_density(kernels[:count], self.shares)
+            mixed = self.with_pending(p[:count], density, excess, targets * pending.shares[:, None])
             if self.correctors:
                 errors = jnp.where(pending.shares[:, None] > 0, targets - p[count:], pending.errors)
                 mixed = self.correctors.predict(
