@@ -16,14 +16,15 @@ class Scores(NamedTuple):
 
     Attributes:
       route: `[B,K]`, how well each component fits the sample. The highest one answers.
-      within: `[B,K,c]`, each component's scores for its classes, `-inf` in unused slots.
+      within: `[B,K,c]`, each component's scores for its classes, `-inf` in unused slots. None if
+        they are the `logits`.
       classes: `[K,c]`, the class in each slot, -1 if unused.
       logits: `[B,C]`, the log-probability of each class, up to a constant a row.
       familiarity: `[B]`, how much the sample is like those that were learned. Low means novel.
     """
 
     route: np.ndarray
-    within: np.ndarray
+    within: np.ndarray | None
     classes: np.ndarray
     logits: np.ndarray
     familiarity: np.ndarray
@@ -47,18 +48,18 @@ class Scores(NamedTuple):
         cls, logits: np.ndarray, classes: np.ndarray, familiarity: np.ndarray | None = None
     ) -> "Scores":
         """For class scores that are comparable across components: the best class picks the component."""
-        within = np.where(classes >= 0, logits[:, classes], -np.inf)
-        route = within.max(2)
-        return cls(route, within, classes, logits, route.max(1) if familiarity is None else familiarity)
+        # One component may have nearly all the classes, so a padded [B,K,c] could be K times the logits.
+        real = classes >= 0
+        route = np.maximum.reduceat(logits[:, classes[real]], real.sum(1).cumsum() - real.sum(1), axis=1)
+        return cls(route, None, classes, logits, route.max(1) if familiarity is None else familiarity)
 
     def predict(self, component: int | None = None, among: np.ndarray | None = None) -> np.ndarray:
         """Each sample's class, from its own best component unless one is given, and `among` some classes."""
         chosen = self.route.argmax(1) if component is None else np.full(len(self.route), component)
-        rows = np.arange(len(chosen))
-        within, classes = self.within[rows, chosen], self.classes[chosen]
-        if among is not None:
-            within = np.where(np.isin(classes, among), within, -np.inf)
-        return classes[rows, within.argmax(1)]
+        rows, classes = np.arange(len(chosen)), self.classes[chosen]
+        within = self.logits[rows[:, None], classes] if self.within is None else self.within[rows, chosen]
+        allowed = classes >= 0 if among is None else np.isin(classes, among)
+        return classes[rows, np.where(allowed, within, -np.inf).argmax(1)]
 
     def probabilities(self, num_classes: int | None = None) -> np.ndarray:
         """`[B,C]` class probabilities, with zeros for any more classes up to `num_classes`."""

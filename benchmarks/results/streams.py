@@ -8,7 +8,7 @@ from benchmarks.results import drift, online, shapes
 from benchmarks.results.cells import number, percent, table
 from benchmarks.results.defaults import METHODS, NO_SEARCH
 from benchmarks.results.lab import Lab, Record
-from benchmarks.results.river_learners import LEARNERS
+from benchmarks.results.river_learners import LEARNERS, UNSEEN, unseen_stream
 from gkde_jax import GKDEClassifier
 
 _STREAMS = ("segment.csv", "elec.csv", "sea_stream.csv")
@@ -20,6 +20,7 @@ _DRIFTS = {"Digits": (None, 450), "CIFAR-10 features": (_FEATURES, 2000)}
 def streams(lab: Lab) -> dict[str, str]:
     return {
         "accuracy": _accuracy(lab),
+        "unseen": _unseen(lab),
         "speed": _speed(lab),
         "steps": _steps(lab),
         "drift": _drift(lab),
@@ -43,6 +44,16 @@ def _accuracy(lab: Lab) -> str:
         for name in (*online.OURS, *LEARNERS, online.REPEAT)
     ]
     return table(["Learner", *(f"`{dataset}`" for dataset in _STREAMS)], rows)
+
+
+def _unseen(lab: Lab) -> str:
+    def cell(name: str, stream: str) -> str:
+        key, code = f"test-then-train of {name} on {stream}", name if name in online.OURS else "river"
+        record = lab.measure(key, code, None, lambda: online.accuracies(name, *unseen_stream(stream)))
+        return percent([record], "whole")
+
+    names = "oddl", *LEARNERS[:3]
+    return table(["Learner", *UNSEEN], [[METHODS.get(n, n), *(cell(n, s) for s in UNSEEN)] for n in names])
 
 
 def _speed(lab: Lab) -> str:

@@ -24,7 +24,8 @@ _REAL_ODDS = 1.3
 _SAMPLES_TO_UNSHRINK = 5
 # A candidate must lower the loss by this many standard errors, over the held-out anchors.
 _SIGNIFICANT = 1.0
-# And by this share. The probes flatter the spheres, which need less data than the anchors that are left.
+# And by this share, or a third of it further along a ladder.
+# The probes flatter the spheres, which need less data than the anchors that are left.
 _MARGIN, _SPHERES_MARGIN = 0.03, 0.2
 # The loss is an error count, smoothed over this share of the median margin. A log-loss would be swayed by
 # wrong labels, and is flat where most probes are wrong.
@@ -74,7 +75,8 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
                 # So few errors may all come from one anchor, and cannot tell candidates apart.
                 if best.errors <= PROBES_AN_ANCHOR or value == getattr(origin.choice, name):
                     continue
-                if not (trial := attempt(best.choice._replace(**{name: value}))).beats(best, margin):
+                trial = attempt(best.choice._replace(**{name: value}))
+                if not trial.beats(best, margin if best is origin else margin / 3):
                     break
                 best = trial
             if best is not origin:
@@ -102,7 +104,7 @@ def _trials(
     scatter = scatter_without(summary, on_device)
     likelihoods = _probe_likelihoods(summary, on_device)
 
-    @functools.lru_cache(2)
+    @functools.cache
     def distances(shrinkage: float) -> tuple[Any, ...]:
         metric, whitened, spread = fit_metric(summary, scatter, shrinkage, probes.kept)
         return *probe_distances(
