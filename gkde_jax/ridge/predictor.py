@@ -57,7 +57,11 @@ class RidgePredictor(Predictor):
         return cls(**saved | {name: kind(**saved[name]) for name, kind in kinds.items() if name in saved})
 
     def logits(self, x: Array) -> jax.Array:
-        return jnp.where(self.columns >= 0, self._evaluate(x)[:, self.columns], -jnp.inf)
+        return self.logits_and_familiarity(x)[0]
+
+    def logits_and_familiarity(self, x: Array) -> tuple[jax.Array, jax.Array]:
+        values = self._evaluate(x)
+        return jnp.where(self.columns >= 0, values[:, self.columns], -jnp.inf), values[:, -1]
 
     def scores(self, x: np.ndarray) -> Scores:
         # Small batches share one shape, and so one compilation and the very same rounding.
