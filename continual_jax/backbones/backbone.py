@@ -142,10 +142,14 @@ class Backbone(struct.PyTreeNode):
         saved = self.record.get("pixels")
         return saved and PixelScale(**saved | {"first": Spread(**saved["first"])})
 
+    @property
+    def squashes(self) -> bool:
+        """Whether an image of other proportions is squashed to `shape`, and not cropped."""
+        return isinstance(self.network, ImageNetwork) and self.network.conventions.squash
+
     def view(self, x: Any) -> Any:
         """Image files as this backbone wants them decoded. Anything else is returned as it is."""
-        squash = isinstance(self.network, ImageNetwork) and self.network.conventions.squash
-        return dataclasses.replace(x, squash=squash) if isinstance(x, Images) else x
+        return dataclasses.replace(x, squash=self.squashes) if isinstance(x, Images) else x
 
     def described(self, x: np.ndarray) -> Any:
         """Inputs with their columns, if they are a table's, to fit another backbone on."""
