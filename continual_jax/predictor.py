@@ -25,6 +25,12 @@ class Predictor(struct.PyTreeNode):
         """
         raise NotImplementedError
 
+    def logits_and_familiarity(self, x: Array) -> tuple[jax.Array, jax.Array]:
+        """Those of `scores`, but traceable. A subclass that has its own `scores` needs its own of this."""
+        if type(self).scores is not Predictor.scores:
+            raise NotImplementedError(f"{type(self).__name__} has no traceable novelty score")
+        return (logits := self.logits(x)), logits.max(1)
+
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "Predictor":
         """From its fields as they were saved, which are nested dictionaries."""
@@ -69,5 +75,12 @@ class ModelPredictor(struct.PyTreeNode):
         return log_proba[0] if lone else log_proba
 
     def _log_proba(self, x: Array) -> jax.Array:
-        logits = self.head.logits(self.backbone.apply(x))
+        return self._by_label(self.head.logits(self.backbone.apply(x)))
+
+    def probabilities_and_novelty(self, features: Array) -> tuple[jax.Array, jax.Array]:
+        """`[N,C]` and `[N]`, from what `backbone.apply` gives. It is traceable."""
+        logits, familiarity = self.head.logits_and_familiarity(features)
+        return jnp.exp(self._by_label(logits)), -familiarity
+
+    def _by_label(self, logits: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(jnp.take(logits, self.numbers, axis=1, mode="fill", fill_value=-np.inf))

@@ -23,9 +23,13 @@ def sync(*paths: epath.Path) -> None:
 
 
 def write_text(path: epath.Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: epath.Path, content: bytes) -> None:
     """Writes a file so that a crash leaves the old content or the new."""
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
+    draft.write_bytes(content)
     sync(draft)
     draft.replace(path)
     sync(path.parent)
