@@ -6,24 +6,24 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from etils import epath
-from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils.validation import check_array, column_or_1d, validate_data
+from sklearn.utils.validation import column_or_1d
 
 from continual_jax import prequential
 from continual_jax.anytime import Batch
-from continual_jax.data.checks import as_inputs, as_labels, as_weights, with_stranger
-from continual_jax.data.columns import Columns, Rows, name_key
-from continual_jax.data.frames import encode_frame, is_frame, without_extras
+from continual_jax.backbones.extraction import host_features
+from continual_jax.data import in_batches
+from continual_jax.data.checks import as_labels, as_weights, with_stranger
 from continual_jax.devices import library_settings, unpinned
-from continual_jax.limits import MAX_SPARSE_CELLS, check_limit
+from continual_jax.estimator_inputs import decoded, first_inputs, later_inputs
 from continual_jax.method import Method
 from continual_jax.model import Model
 from continual_jax.predictor import ModelPredictor
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
 from continual_jax.storage.models import load_model, save_model
+from continual_jax.storage.onnx_file import export_onnx
 from continual_jax.storage.store import Store
 
 
@@ -40,10 +40,10 @@ class _Fitted(NamedTuple):
 class ContinualClassifier(ClassifierMixin, BaseEstimator):
     """A classifier that keeps learning.
 
-    Inputs are vectors `[N,D]` or images `[N,H,W]` or `[N,H,W,C]`, or data frames, which may have text
-    categories and gaps. Labels are any integers or strings, and need not be declared ahead. After any
-    exception or interrupt it is the old model or the new one, and any number of threads may predict while
-    one learns.
+    Inputs are vectors `[N,D]`, images `[N,H,W]` or `[N,H,W,C]`, data frames, which may have text categories
+    and gaps, or photos of any size as paths, Pillow images or arrays. Labels are any integers or strings,
+    and need not be declared ahead. After any exception or interrupt it is the old model or the new one, and
+    any number of threads may predict while one learns.
 
     Args:
       preset: `"default"`, `"stream"` for time-ordered data, or `"paper"` for the method as published.
@@ -135,10 +135,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         """
         old = self._continued()
         x, y = self._labelled(old, X, y)
-        fitted = old or self._start(Batch(x, y, np.ones(len(y), np.float32)).rows(0, 1))
-        answers, model = prequential.test_then_train(
-            fitted.model, self._decoded(X, x, old, fitted), y, not old
-        )
+        fitted, x = self._begun(old, Batch(x, y, np.ones(len(y), np.float32)), first=1)
+        answers, model = prequential.test_then_train(fitted.model, x, y, not old)
         predictions = (model.labels if old else with_stranger(model.labels))[answers]
         self._fitted = fitted._replace(model=model)
         return predictions
@@ -179,8 +177,9 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         kept = slice(None) if weights.all() else weights > 0
         if not old and not weights.any():
             raise ValueError("sample_weight is zero for every sample")
-        fitted = old or self._start(Batch(x[kept], y[kept], weights[kept]))
-        model, x, y, weights = fitted.model, self._decoded(X, x, old, fitted)[kept], y[kept], weights[kept]
+        y, weights = y[kept], weights[kept]
+        fitted, x = self._begun(old, Batch(x[kept], y, weights)) if len(y) else (self._current, x)
+        model = fitted.model
         if sample_weight is not None and not model.method.weighted:
             raise ValueError(f"sample_weight is for the defaults, and preset={self.preset} has no use for it")
         if classes is not None:
@@ -189,15 +188,21 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _labelled(self, old: _Fitted | None, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        x = self._inputs(X, old)
+        if old:
+            x = later_inputs(self, X, old.model.backbone)
+        else:
+            side = self._config().stream.image_side
+            x = first_inputs(X, side, lambda row: self._start(Batch(row, np.zeros(1), np.ones(1))))
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         return x, as_labels(column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y, len(x))
 
-    def _decoded(self, X: Any, x: Any, old: _Fitted | None, fitted: _Fitted) -> Any:
-        """`x`, unless a new model's backbone wants the image files `X` decoded in another way."""
-        view = X if old else fitted.model.backbone.view(X)
-        return self._inputs(X, fitted) if view is not X and view.squash else x
+    def _begun(self, old: _Fitted | None, batch: Batch, first: int | None = None) -> tuple[_Fitted, Any]:
+        """`old`, or a new model that starts on the `first` rows, and the inputs decoded as it wants them."""
+        x = decoded(batch.x)
+        fitted = old or self._start(batch._replace(x=x).rows(0, first))
+        backbone = fitted.model.backbone
+        return fitted, decoded(backbone.view(batch.x)) if backbone.squashes and not old else x
 
     def _config(self) -> Config:
         name = self.backbone if isinstance(self.backbone, str) else "custom"
@@ -209,50 +214,11 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         model = Model.start(self.method_type, self._config(), first, custom)
         return _Fitted(model, self._parameters, {})
 
-    def _rows(self, X: Any, columns: Columns | None) -> Rows:
-        """A data frame's rows, or those of a loaded table."""
-        if isinstance(X, Rows):
-            if columns and X.columns.names != columns.names:
-                raise ValueError(
-                    "the table's columns are not the model's: load it with TableOptions(columns=…)"
-                )
-            return X
-        if columns is None:
-            validate_data(BaseEstimator(), X, skip_check_array=True)  # It sets attributes, so not on `self`.
-        elif tuple(X.columns) != columns.names:
-            X = without_extras(X, columns)
-            if not columns.label or [*map(name_key, X.columns)] != [*map(name_key, columns.names)]:
-                validate_data(self, X, reset=False, skip_check_array=True)
-        return encode_frame(X, columns)
-
-    def _inputs(self, X: Any, fitted: _Fitted | None) -> Any:
-        columns = fitted.model.backbone.columns if fitted else None
-        if (columns or not fitted) and (isinstance(X, Rows) or is_frame(X)):
-            return self._rows(X, columns)
-        known = fitted.model.backbone.shape if fitted and not (columns and columns.named) else None
-        if type(X) is np.ndarray and X.dtype.kind == "f" and X.size and X.shape[1:] == known:
-            return as_inputs(X, "X")  # scikit-learn's checks would take as long as a prediction.
-        X = fitted.model.backbone.checked(X) if fitted and isinstance(X, Rows) else X
-        # This gives scikit-learn's own messages for input that is not a table of numbers.
-        X = fitted.model.backbone.view(X) if fitted else X
-        x = check_array(X, accept_sparse="csr", allow_nd=True, ensure_all_finite=False, input_name="X")
-        if fitted and x.ndim == 2 and len(fitted.model.backbone.shape) == 1:
-            validate_data(self, X if hasattr(X, "columns") else x, reset=False, skip_check_array=True)
-        if sparse.issparse(x):
-            if not fitted:  # One row shows whether the method takes this many features.
-                self._start(Batch(x[:1].toarray(), np.zeros(1), np.ones(1)))
-            check_limit(
-                x.shape[0] * x.shape[1], MAX_SPARSE_CELLS, "cells of a sparse matrix", "give it in batches"
-            )
-            x = x.toarray()
-        return as_inputs(x, "X")
-
     @library_settings()
     def _apply(self, X: Any, function: Callable[[Scores, np.ndarray], np.ndarray]) -> np.ndarray:
-        fitted = self._current
-        return np.concatenate(
-            [function(s, fitted.model.labels) for s in fitted.model.scores(self._inputs(X, fitted))]
-        )
+        model = self.model_
+        x = later_inputs(self, X, model.backbone)
+        return np.concatenate([function(scores, model.labels) for scores in model.scores(x)])
 
     def predict(self, X: Any) -> np.ndarray:
         """Each sample's label. It does not depend on the rest of the batch."""
@@ -272,6 +238,13 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         """How familiar each sample is. As elsewhere in scikit-learn, lower means more novel."""
         return self._apply(X, lambda scores, _: scores.familiarity.astype(np.float64))
 
+    @library_settings()
+    def embed(self, X: Any) -> np.ndarray:
+        """`[N,D]` vectors in the space in which the model compares samples. Learning changes that space."""
+        model = self.model_
+        x, (backbone, head) = later_inputs(self, X, model.backbone), model.predictor
+        return np.concatenate([head.embed(host_features(backbone, [batch])) for batch in in_batches(x)])
+
     def save(self, folder: epath.PathLike) -> None:
         """Saves the whole state. If `folder` holds a model, it is replaced in one step.
 
@@ -282,6 +255,14 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def export(self, folder: epath.PathLike) -> None:
         """Saves the model after a refit, with no memory of raw samples."""
         self._save(folder, Model.without_samples)
+
+    @library_settings()
+    def export_onnx(self, path: epath.PathLike) -> None:
+        """Writes the model that `export` saves as one ONNX file, which gives `probabilities` and `novelty`.
+
+        It needs the `onnx` extra. Meanwhile the converter patches JAX, so no other thread may use that.
+        """
+        export_onnx(self.model_, path)
 
     @library_settings()
     def _save(self, folder: epath.PathLike, prepare: Callable[[Model], Model]) -> None:

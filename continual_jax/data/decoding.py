@@ -1,4 +1,4 @@
-"""One image file's pixels: upright, and at the depth that the file has."""
+"""One image's pixels: upright, and at the depth that it has."""
 
 import contextlib
 import io
@@ -16,6 +16,8 @@ from continual_jax.data.metadata import orientation, strip_metadata
 from continual_jax.limits import MAX_FILE_PIXELS
 
 Shape = tuple[int, ...]
+#: A file's bytes, a loaded Pillow image of 8 bits, or finite `[H,W,C]` pixels.
+Source = bytes | Image.Image | np.ndarray
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 #: The types that files decode to, and the value of white in a file that uses its whole range.
@@ -44,18 +46,20 @@ class Facts(NamedTuple):
     peak: float
 
 
-def inspect(name: str, data: bytes) -> Facts:
+def inspect(name: str, source: Source) -> Facts:
     """Checks that the file is whole, and describes the upright image."""
-    with _opened(name, data) as (image, bare, turn):
-        size = image.size if 5 <= turn <= 8 else image.size[::-1]
-        if (values := _deep_values(image, bare)) is not None:
-            return Facts(*size, values.shape[2] == 1, list(WHITES).index(values.dtype.name), values.max())
+    with _opened(name, source) as (image, turn):
+        deep = isinstance(image, np.ndarray)
+        height, width = image.shape[:2] if deep else image.size[::-1]
+        size = (width, height) if 5 <= turn <= 8 else (height, width)
+        if deep:
+            return Facts(*size, image.shape[2] == 1, list(WHITES).index(image.dtype.name), image.max())
         if image.format not in _CHECKED_ON_OPENING:
             image.load()
         return Facts(*size, image.mode in ("1", "L", "LA"), 0, 255)
 
 
-def decode(name: str, data: bytes, shape: Shape, squash: bool = False) -> np.ndarray:
+def decode(name: str, source: Source, shape: Shape, squash: bool = False) -> np.ndarray:
     """The upright image, scaled and cropped about its centre to `shape`, or else squashed to it.
 
     An 8-bit file gives `uint8`. A deeper one keeps its values, as `uint16` if they are, else as `float32`.
@@ -70,8 +74,8 @@ def decode(name: str, data: bytes, shape: Shape, squash: bool = False) -> np.nda
             )
         return np.asarray(plane)
 
-    with _opened(name, data) as (image, bare, turn):
-        if (values := _deep_values(image, bare)) is not None:
+    with _opened(name, source) as (image, turn):
+        if isinstance(values := image, np.ndarray):
             planes = values @ _LUMA if values.shape[2] > channels else values
             fitted = np.dstack(
                 [fit(Image.fromarray(p)) for p in planes.astype(np.float32).transpose(2, 0, 1)]
@@ -87,8 +91,20 @@ def decode(name: str, data: bytes, shape: Shape, squash: bool = False) -> np.nda
 
 
 @contextlib.contextmanager
-def _opened(name: str, data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes, int]]:
-    """The image as it is stored, its bytes without metadata, and its orientation."""
+def _opened(name: str, source: Source) -> Iterator[tuple[Any, int]]:
+    """The image as it is stored, or a deep one's values, and its orientation."""
+    if isinstance(source, np.ndarray):
+        planes = source[..., 0] if source.shape[2] == 1 else source
+        yield Image.fromarray(planes) if source.dtype == np.uint8 else _as_deep(source), 1
+    elif isinstance(source, Image.Image):
+        yield source, orientation(source.info)
+    else:
+        with _opened_file(name, source) as opened:
+            yield opened
+
+
+@contextlib.contextmanager
+def _opened_file(name: str, data: bytes) -> Iterator[tuple[Any, int]]:
     try:
         bare, metadata = strip_metadata(data)
         with Image.open(io.BytesIO(bare), formats=FORMATS) as image:
@@ -96,7 +112,8 @@ def _opened(name: str, data: bytes) -> Iterator[tuple[ImageFile.ImageFile, bytes
                 raise ValueError(f"it has more than {MAX_FILE_PIXELS:,} pixels")
             if image.format == "JPEG2000" and data.rfind(b"\xff\xd9") < 0:  # It may decode without its end.
                 raise EOFError
-            yield image, bare, orientation(image.info | metadata)
+            turn, values = orientation(image.info | metadata), _deep_values(image, bare)
+            yield image if values is None else values, turn
         return
     except Image.UnidentifiedImageError:
         cause = f"it is damaged, or is not {', '.join(FORMATS)}"
@@ -134,6 +151,10 @@ def _deep_values(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
         return None
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or infinite values")
+    return _as_deep(values)
+
+
+def _as_deep(values: np.ndarray) -> np.ndarray:
     return np.atleast_3d(values).astype(np.uint16 if values.dtype.name == "uint16" else np.float32)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from continual_jax.data.decoding import WHITES, Shape, decode, inspect
+from continual_jax.data.decoding import WHITES, Shape, Source, decode, inspect
 from continual_jax.devices import by_shares
 from continual_jax.limits import SMALL_SIDE
 
@@ -23,7 +23,7 @@ class Images:
     """Stands in for an array `[N,H,W,C]`. Indexing selects rows, and `np.asarray` decodes them.
 
     Attributes:
-      read: gives a source row's name and encoded bytes.
+      read: gives a source row's name, and its encoded bytes or its pixels.
       rows: the source rows that this holds.
       hashes: `[N,16]`, a hash of each one's bytes.
       image_shape: what they are decoded to.
@@ -31,7 +31,7 @@ class Images:
       dtype: `uint8`, or `uint16` or `float32` for deeper files, which keep their values.
     """
 
-    read: Callable[[int], tuple[str, bytes]]
+    read: Callable[[int], tuple[str, Source]]
     rows: np.ndarray
     hashes: np.ndarray
     image_shape: Shape
@@ -39,15 +39,16 @@ class Images:
     squash: bool = False
 
     @classmethod
-    def scan(cls, read: Callable[[int], tuple[str, bytes]], count: int, shape: Shape | None) -> "Images":
+    def scan(cls, read: Callable[[int], tuple[str, Source]], count: int, shape: Shape | None) -> "Images":
         """Reads every file, so that bad ones are named before any training.
 
         `shape` is what to decode to. It may be just a height and a width, and the default suits the files.
         """
 
         def describe(row: int) -> list[float]:
-            name, data = read(row)
-            return [*inspect(name, data), *hashlib.sha256(data).digest()[:16]]
+            name, source = read(row)
+            data = source if isinstance(source, bytes) else source.tobytes()
+            return [*inspect(name, source), *hashlib.sha256(data).digest()[:16]]
 
         facts = by_shares(
             lambda share: np.array([*_in_parallel(describe, range(count)[share], 256)], np.float32), count
