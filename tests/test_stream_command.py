@@ -68,7 +68,7 @@ def test_the_figures_and_the_model_are_the_estimators(table, finished, tmp_path,
     assert results["num_components"] == model.n_components_
 
     saved = ODDLClassifier.load(finished).model_
-    assert write_predictions(saved, table, tmp_path / "labels.csv") == 1200
+    assert len(write_predictions(saved, table, tmp_path / "labels.csv")) == 1200
     labels = np.loadtxt(tmp_path / "labels.csv", delimiter=",", skiprows=1, usecols=1, encoding="utf-8")
     np.testing.assert_array_equal(labels, model.predict(X))
 
