@@ -19,6 +19,9 @@ class Batch(NamedTuple):
     def after(self, earlier: "Batch | None") -> "Batch":
         return Batch(*(np.concatenate(pair) for pair in zip(earlier or self.rows(0, 0), self, strict=True)))
 
+    def take(self, rows: np.ndarray) -> "Batch":
+        return Batch(*(column[rows] for column in self))
+
     def rows(self, start: int, stop: int | None = None) -> "Batch":
         return Batch(*(column[start:stop] for column in self))
 

@@ -176,6 +176,11 @@ def highest(tree: Any) -> Any:
     return jax.tree.map(lambda values: values.max(0), multihost_utils.process_allgather(tree))
 
 
+def from_writer(tree: Any) -> Any:
+    """The writer's values on every host. The others give a tree of the same shapes."""
+    return multihost_utils.broadcast_one_to_all(tree) if num_hosts() > 1 else tree
+
+
 def require_same(text: str, message: str) -> None:
     """Raises a `ValueError` unless every host has the same `text`."""
     checksum = zlib.crc32(text.encode()) >> 1

@@ -25,6 +25,7 @@ from continual_jax.devices import failing_together, is_writer, library_settings,
 from continual_jax.method import Method
 from continual_jax.model import Model
 from continual_jax.numerics.trees import digest
+from continual_jax.run.adapting import Adapting
 from continual_jax.run.loop import Loop, Position
 from continual_jax.run.scalars import SCALARS
 from continual_jax.run.streams import Stream, make_stream
@@ -99,9 +100,13 @@ def run(
             on_note(describe_columns(data.x_train.columns))
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
+        adapting = Adapting(store, position.data, checkpoint_seconds, on_progress, on_note)
+        if not (resumed or source):
+            model = adapting.adapt(model, stream)
         position.seconds += time.monotonic() - started
         loop = Loop(model, stream, store, position, checkpoint_seconds, cache_dir)
         loop.train(on_progress)
+        adapting.clear()
 
         results = {"method": method.name, **loop.evaluation.summary(loop.model, position.matrix)}
         if untrained := results["untrained_test_samples"]:

@@ -13,6 +13,8 @@ MAX_CLASSES = 10_000
 #: Squares of features, summed over a long stream, must fit a float32.
 MAX_MAGNITUDE = 1e14
 MAX_WEIGHT = 1e9
+#: Of the images that a backbone adapts on, which are held at once: 1,365 colour photos of 256 × 256.
+MAX_ADAPTATION_VALUES = 1 << 28
 #: Bytes of the caches on disk.
 MAX_FEATURE_CACHE, MAX_COMPILATION_CACHE = 4 << 30, 1 << 30
 #: The samples of a smaller class can be solved for from its mean, the scatter and the ranges.

@@ -13,6 +13,7 @@ import numpy as np
 
 from continual_jax.anytime import Batch, Follower, Refit, through
 from continual_jax.backbones import Backbone
+from continual_jax.backbones.adapters import Adaptation
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.batching import padded_like
 from continual_jax.numerics.trees import from_dictionaries
@@ -63,6 +64,10 @@ class Method(abc.ABC, Generic[State]):
     def grow(self, state: State, dimension: int, num_classes: int) -> State:
         """Makes room for more classes: every array is padded with zeros to the shape that `init` gives it."""
         return padded_like(state, jax.eval_shape(functools.partial(self.init, dimension, num_classes)))
+
+    def adaptation(self, examples: Batch) -> Adaptation | None:
+        """The pass that adapts a pretrained backbone, if the config `ADAPTS` and `examples` are enough."""
+        return None
 
     def learn(self, state: State, *batch: Array) -> tuple[State, Info]:
         """`update` as the host calls it. Override it for what cannot be traced, such as a warning."""

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from continual_jax.anytime import Batch, Follower, Refit, through
 from continual_jax.backbones import FITTING_SAMPLES, Backbone
-from continual_jax.backbones.catalogue import choose_backbone
+from continual_jax.backbones.adapters import Driver, with_progress_bar
+from continual_jax.backbones.catalogue import choose_backbone, weights_source
 from continual_jax.backbones.extraction import device_features, host_features
 from continual_jax.data import Inputs, in_batches
 from continual_jax.data.checks import exact_array, label_key
-from continual_jax.limits import MAX_FEATURES, check_classes, check_limit
+from continual_jax.limits import MAX_ADAPTATION_VALUES, MAX_FEATURES, check_classes, check_limit
 from continual_jax.method import Info, Method
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import BLOCK, bucket, pad_rows
@@ -86,9 +88,34 @@ class Model:
         size = _opening_size(kind, choose_backbone(first.x.shape[1:], config))
         x, y, weights = first.rows(0, size if kind.task_free else None)
         model = cls.create(kind, config, x, y[:0], custom, weights)
-        if not model.backbone.learns_from_data or len(y) >= size:
-            return model
-        return model.but(opening=Batch(np.asarray(x[:0]), np.zeros(0, np.int32), weights[:0]))
+        unsettled = model.backbone.learns_from_data or (model.adaptation_size and kind.task_free)
+        if unsettled and len(first.y) < model.opening_size:
+            return model.but(opening=Batch(np.asarray(x[:0]), np.zeros(0, np.int32), weights[:0]))
+        return model.adapted(len(first.y), first.take)
+
+    @property
+    def adaptation_size(self) -> int:
+        """The most samples that the backbone adapts on, which is 0 if it does not."""
+        settings = self.backbone.config
+        if not (self.config.ADAPTS and weights_source(settings)) or settings.adapt is False:
+            return 0
+        return min(settings.adapt_samples, max(1, MAX_ADAPTATION_VALUES // math.prod(self.backbone.shape)))
+
+    def adapted(
+        self, count: int, read: Callable[[np.ndarray], Batch], drive: Driver = with_progress_bar
+    ) -> "Model":
+        """This untrained model with its backbone adapted, on rows that `read` takes from `count` samples.
+
+        A task-free model takes the first ones, and another takes some from all over its first task.
+        """
+        if not (size := min(count, self.adaptation_size)):
+            return self
+        rng = np.random.default_rng([self.config.seed, 7])
+        rows = np.arange(size) if self.method.task_free else np.sort(rng.choice(count, size, replace=False))
+        if (adaptation := self.method.adaptation(read(rows))) is None:
+            return self
+        backbone = adaptation.backbone.revised(adapters=drive(adaptation))
+        return self.but(backbone=backbone, method=dataclasses.replace(self.method, backbone=backbone))
 
     @property
     def config(self) -> Any:
@@ -151,7 +178,11 @@ class Model:
 
     def _taught(self, batch: Batch) -> "Model":
         if self.opening is not None:
-            host_features(self.backbone, in_batches(batch.x))  # Bad input must fail now.
+            # Bad input must fail now. A network that adapts is slow, and takes any checked pixels.
+            if self.adaptation_size:
+                self.backbone.checked(batch.x)
+            else:
+                host_features(self.backbone, in_batches(batch.x))
             model = self.but(opening=(batch := batch.after(self.opening)))
             return model if len(batch.y) < self.opening_size else model._opened(self.opening_size)
         model, held = self, len(self.waiting.y) if self.waiting else 0
@@ -179,19 +210,29 @@ class Model:
 
     @property
     def opening_size(self) -> int:
-        return _opening_size(self.method, self.backbone.config.name)
+        adapting = self.adaptation_size * self.method.task_free
+        return max(adapting, _opening_size(self.method, self.backbone.config.name))
 
-    def _opened(self, size: int) -> "Model":
+    def _opened(self, size: int, final: bool = True) -> "Model":
         """The opening learned afresh, with a backbone that is fitted on `size` of its samples or more."""
         assert self.opening
+        size = min(size, _opening_size(self.method, self.backbone.config.name))
         x, _, weights = self.opening.rows(0, size if self.method.task_free else None)
         fresh = Model.create(
             type(self.method), self.config, self.backbone.described(x), self.labels, weights=weights
         )
+        if final:
+            fresh = fresh.adapted(len(self.opening.y), self._labelled_opening)
         return fresh.but(taught=self.taught)._taught(self.opening)
 
+    def _labelled_opening(self, rows: np.ndarray) -> Batch:
+        assert self.opening
+        return (batch := self.opening.take(rows))._replace(y=self.labels[batch.y])
+
     def end_task(self) -> "Model":
-        model = self if self.method.task_free else self.caught_up
+        """It also ends an opening that waits for more images to adapt on."""
+        model = self._opened(self.opening_size) if self.opening and self.adaptation_size else self
+        model = model if self.method.task_free else model.caught_up
         return model.but(state=self.method.end_task(model.state))
 
     @property
@@ -212,11 +253,12 @@ class Model:
         assert self.opening
         count, draft = len(self.opening.y), self.notes.draft
         size = through(self.method.refits(0), count)[-2].learned
+        size = min(size, _opening_size(self.method, self.backbone.config.name))
         if self.fitted is not None:  # It was saved with the opening learned.
             return self.but(opening=None, fitted=self.fitted), 0, count
         if draft and draft[1] == size:
             return draft[0].noted._taught(self.opening.rows(draft[2])), size, count
-        return self._opened(size), size, count
+        return self._opened(size, final=False), size, count
 
     @functools.cached_property
     def _on_schedule(self) -> "Model":

@@ -21,6 +21,7 @@ BACKBONES = (
     "vit_b16",
     "vit_tiny",
     "dinov2_small",
+    "dinov2_base",
 )
 
 
@@ -68,9 +69,12 @@ class BackboneConfig:
 
     name: str = setting("auto", "auto chooses from the data.", choices=(*BACKBONES, "custom"))
     fine_tune: bool = setting(False, "Trains a copy of the network in each task model or component.")
+    adapt: bool | None = setting(None, "Adapts pretrained weights to the first task; none if the method can.")
+    adapt_samples: int = setting(4096, "The most images that it adapts on.", least=1)
+    adapt_loss: str = setting("kde", "The loss that it adapts with.", choices=("kde", "softmax"))
     weights: str = setting("", "A hub repository, a folder or a file; random for none; empty for the usual.")
     image_size: int | None = setting(
-        None, "The side that a network sees; 224 if pretrained.", least=16, most=1024
+        None, "The side that a network sees; none suits the data.", least=16, most=1024
     )
     augment: bool = setting(True, "Shifts and mirrors images while a network is fine-tuned.")
     precision: str = setting("float32", "Of an image network's arithmetic.", choices=("float32", "bfloat16"))
@@ -100,6 +104,8 @@ class Config:
     PAPER: ClassVar[type["Config"] | None] = None
     #: What `auto` means for colour images when the backbone is fine-tuned. None if it cannot be.
     FINE_TUNED_BACKBONE: ClassVar[str | None] = None
+    #: Whether the method has an `adaptation`.
+    ADAPTS: ClassVar[bool] = False
 
     @classmethod
     def kinds(cls) -> dict[str, type["Config"]]:
@@ -131,6 +137,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.backbone.fine_tune and not self.FINE_TUNED_BACKBONE:
             raise ValueError("backbone.fine_tune needs a method that trains networks, such as preset=paper")
+        if self.backbone.adapt and not self.ADAPTS:
+            raise ValueError("backbone.adapt is for default GKDE and default ODDL")
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted name, as `create` takes them."""

@@ -91,3 +91,4 @@ class GKDEConfig(Config):
 
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"default": {}, "stream": _STREAM}
     PAPER = PaperGKDEConfig
+    ADAPTS = True

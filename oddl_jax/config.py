@@ -93,3 +93,4 @@ class ODDLConfig(ExpansionConfig):
         "stream": {**GKDEConfig.PRESETS["stream"], "buffer_size": 256},
     }
     PAPER = PaperODDLConfig
+    ADAPTS = True

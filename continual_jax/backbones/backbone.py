@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import struct
 
-from continual_jax.backbones import patches
+from continual_jax.backbones import adapters, patches
 from continual_jax.backbones.catalogue import Function, build_network, choose_backbone, weights_source
 from continual_jax.backbones.origin import unless_wild
 from continual_jax.backbones.pixels import PixelScale, Spread
@@ -41,7 +41,8 @@ class Backbone(struct.PyTreeNode):
       dimension: the length of a feature vector.
       network: what `catalogue.build_network` gave.
       variables: the network's arrays, on the device.
-      record: what is saved. Of pretrained weights that is a hash, their conventions and their revision.
+      record: what is saved. Of pretrained weights that is a hash, their conventions, their revision,
+        the side that the network sees, and any adapters.
       columns: those of the table or the data frame that it was fitted on.
     """
 
@@ -75,7 +76,9 @@ class Backbone(struct.PyTreeNode):
             record["origin"] = unless_wild(np.average(vectors, 0, shares), vectors)
         elif given is not None:
             record["network"] = jax.device_get({kind: {"module": tree} for kind, tree in given.items()})
-        elif isinstance(network, nn.Module) and not weights_source(config):
+        elif weights_source(config):
+            record["side"] = network.size
+        elif isinstance(network, nn.Module):
             record["network"] = jax.device_get(
                 jax.jit(network.init)(jax.random.key(recipe.seed), _probe(x.shape[1:]))
             )
@@ -108,6 +111,10 @@ class Backbone(struct.PyTreeNode):
             return self
         output = got if isinstance(network, Function) else jax.eval_shape(network.apply, variables, probe)
         return self.replace(dimension=output.shape[1])
+
+    def revised(self, **entries: Any) -> "Backbone":
+        """A pretrained backbone with another `side`, or with `adapters`."""
+        return self.restore(self.config, self.shape, as_dictionaries(self.record | entries), None)
 
     @property
     def learns_from_data(self) -> bool:
@@ -189,10 +196,12 @@ class Backbone(struct.PyTreeNode):
 def _pretrained(network: ImageNetwork, source: str, record: PyTree, probe: np.ndarray) -> tuple[Any, ...]:
     """The network with its publisher's conventions, its variables, and a record that pins both."""
     recipe, known = RECIPES[network.recipe], "publisher" in record
-    usual = source == recipe.repository
+    usual, network = source == recipe.repository, network.clone(size=int(record.get("side", network.size)))
     saved, revision = json.loads(record["publisher"].tobytes()) if known else (None, recipe.revision * usual)
     path, revision = locate_weights(source, revision, configs=not (known or usual))
-    variables = load_weights(path, jax.eval_shape(network.init, jax.random.key(0), probe), strict=not known)
+    template = jax.eval_shape(network.init, jax.random.key(0), probe)
+    # Format 1 recorded no side, and its models keep the position embeddings that they had.
+    variables = load_weights(path, template, strict=not known, antialias="side" in record)
     found = weights_hash(variables)
     if not np.array_equal(found, record.get("weights", found)):
         raise ValueError(f"the weights in {source} are not the ones that the model was trained with")
@@ -204,7 +213,11 @@ def _pretrained(network: ImageNetwork, source: str, record: PyTree, probe: np.nd
         )
     conventions = conventions or recipe.conventions
     record = {"weights": found, "publisher": encode([conventions, revision])} | record
-    return network.clone(conventions=conventions), variables, record
+    return (
+        network.clone(conventions=conventions),
+        adapters.merged(variables, record.get("adapters", {})),
+        record,
+    )
 
 
 def encode(value: Any) -> np.ndarray:

@@ -43,13 +43,16 @@ _SUFFIXES = {
 }
 
 
-def load_weights(path: Path, template: PyTree, strict: bool = True) -> PyTree:
-    """Fills `template`, the shapes of a network's variables, from a file. If `strict`, it holds no more."""
+def load_weights(path: Path, template: PyTree, strict: bool = True, antialias: bool = True) -> PyTree:
+    """Fills `template`, the shapes of a network's variables, from a file. If `strict`, it holds no more.
+
+    Without `antialias`, position embeddings are resized as the file's own library does it.
+    """
     try:
         tensors = load_file(path)
     except SafetensorError as error:
         raise ValueError(f"cannot read the weights in {path}: {error}") from None
-    from_timm = not any("embeddings." in name for name in tensors)
+    antialias = antialias or not any("embeddings." in name for name in tensors)
     for pattern, replacement in _RENAMES.items():
         tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
     for name in [name for name in tensors if ".query." in name]:
@@ -70,7 +73,7 @@ def load_weights(path: Path, template: PyTree, strict: bool = True) -> PyTree:
             and math.sqrt(value.shape[1] - 1) % 1 == 0
             and value.shape != wanted.shape
         ):
-            value = _resize_positions(value, math.isqrt(wanted.shape[1] - 1), from_timm)
+            value = _resize_positions(value, math.isqrt(wanted.shape[1] - 1), antialias)
         if value.shape != wanted.shape:
             raise ValueError(
                 f"the weights in {path} do not fit this backbone: it needs {name}, {wanted.shape}"
@@ -121,11 +124,11 @@ def locate_weights(source: str, revision: str = "", configs: bool = False) -> tu
     return path, path.parent.name
 
 
-def _resize_positions(positions: np.ndarray, side: int, from_timm: bool) -> np.ndarray:
-    """Bicubic interpolation, each as its own library does it: timm antialiases and transformers does not."""
+def _resize_positions(positions: np.ndarray, side: int, antialias: bool) -> np.ndarray:
+    """Bicubic interpolation. timm antialiases. transformers does not, which costs DINOv2 much at 112 px."""
     old = math.isqrt(positions.shape[1] - 1)
     grid = positions[0, 1:].reshape(old, old, -1)
-    if from_timm:
+    if antialias:
         grid = np.asarray(jax.image.resize(grid, (side, side, grid.shape[2]), "cubic"))
     else:
         centres = (np.arange(side) + 0.5) * old / side - 0.5

@@ -4,8 +4,9 @@ import abc
 import dataclasses
 from collections.abc import Iterator
 
-from continual_jax.anytime import Refit
+from continual_jax.anytime import Batch, Refit
 from continual_jax.method import Method, State
+from gkde_jax.adaptation import KDEAdaptation, plan
 from gkde_jax.ridge import schedule
 from gkde_jax.ridge.fitting import Fit
 from gkde_jax.ridge.follower import RidgeFollower
@@ -25,6 +26,9 @@ class RidgeMethod(Method[State]):
     @abc.abstractmethod
     def merged(self, state: State) -> State:
         """The state with all its samples folded into anchors."""
+
+    def adaptation(self, examples: Batch) -> KDEAdaptation | None:
+        return plan(self.backbone, examples, self.config.seed) if self.backbone else None
 
     def predictor(self, state: State) -> RidgePredictor:
         return self.fit(state).predictor

@@ -1,0 +1,142 @@
+"""Adapts a pretrained backbone with the KDE loss, in one pass over the first task.
+
+Each embedding, at unit length, should be likeliest under the KDE of its own class's latest embeddings.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+from continual_jax.anytime import Batch
+from continual_jax.backbones import Backbone, adapters
+from continual_jax.backbones.extraction import host_features
+from continual_jax.backbones.vision import RECIPES
+from continual_jax.devices import library_settings, on_cpu
+from continual_jax.limits import SMALL_SIDE
+from continual_jax.nn.optimise import check_finite
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import in_threads
+from gkde_jax.loss import kde_loss
+from gkde_jax.ridge.regression import unit_rows
+
+# These were tuned on validation data.
+_RANK, _BATCH, _PEAK_RATE, _BANDWIDTH = 8, 32, 1e-3, 0.1**0.5
+# The embeddings that a class keeps, and how many of them the frozen network gives at the start.
+_RING, _SEEDS = 32, 8
+# With less than this, adapting gains nothing, or forgets what tells other classes apart.
+_LEAST_CLASSES, _LEAST_A_CLASS, _LEAST_SAMPLES = 4, 8, 256
+# With this much, small images do as well at a recipe's `small_side` as they would frozen at 224 px.
+_RICH_CLASSES, _RICH_SAMPLES = 10, 3000
+# On a CPU, parts of a batch stay in cache, and threads keep the cores busy.
+_CPU_PART = 8
+
+
+class Ring(NamedTuple):
+    """Each class's latest embeddings, which are its kernel centres."""
+
+    points: np.ndarray  # [C,R,D]
+    rows: np.ndarray  # [C,R], the example that each is of, or -1.
+    counts: np.ndarray  # [C], of all that have been added.
+
+    def including(self, rows: np.ndarray, classes: np.ndarray, z: np.ndarray) -> "Ring":
+        ring = Ring(*map(np.array, self))
+        for row, label, point in zip(rows, classes, z, strict=True):
+            slot = label, ring.counts[label] % _RING
+            ring.points[slot], ring.rows[slot] = point, row
+            ring.counts[label] += 1
+        return ring
+
+
+class State(NamedTuple):
+    #: The adapters, and for the softmax loss a head.
+    params: PyTree
+    optimiser: optax.OptState
+    ring: Ring
+
+
+class KDEAdaptation:
+    """An `adapters.Adaptation` on `examples`, whose labels may be of any type."""
+
+    def __init__(self, backbone: Backbone, examples: Batch, seed: int) -> None:
+        self.backbone, self.x, self.seed = backbone, examples.x, seed
+        self.classes = np.unique(examples.y, return_inverse=True)[1].astype(np.int32)
+        self.weights = examples.weights / examples.weights.mean()
+        self.steps = len(self.classes) // _BATCH
+        self.order = np.random.default_rng([seed, 5]).permutation(len(self.classes))
+        self.rates = optax.cosine_onecycle_schedule(self.steps, _PEAK_RATE)
+
+    def adapters(self, state: State | None) -> PyTree:
+        if state is None:
+            return adapters.untrained(self.backbone.variables, _RANK, np.random.default_rng([self.seed, 6]))
+        trained = jax.device_get(state.params["adapters"])
+        check_finite([np.abs(leaf).max() for leaf in jax.tree.leaves(trained)])
+        return trained
+
+    def init(self) -> State:
+        count, late = self.classes.max() + 1, self.order[::-1]
+        rows = np.concatenate([late[self.classes[late] == label][:_SEEDS] for label in range(count)])
+        points = np.zeros((count, _RING, self.backbone.dimension), np.float32)
+        ring = Ring(points, np.full((count, _RING), -1), np.zeros(count, int))
+        ring = ring.including(
+            rows, self.classes[rows], unit_rows(host_features(self.backbone, [self.x[rows]]))
+        )
+        params = {"adapters": self.adapters(None)}
+        if self.backbone.config.adapt_loss == "softmax":
+            params["head"] = unit_rows(ring.points.sum(1))
+        return State(params, optax.scale_by_adam().init(params), ring)
+
+    def update(self, state: State, step: int) -> State:
+        rows, backbone = self.order[step * _BATCH :][:_BATCH], self.backbone
+        # An example's own earlier embedding would answer for it.
+        kde = jax.device_put((state.ring.points, (state.ring.rows >= 0) & ~np.isin(state.ring.rows, rows)))
+
+        @library_settings()  # They hold for one thread only.
+        def work(part: np.ndarray) -> tuple[PyTree, jax.Array]:
+            batch = backbone.prepare(self.x[part]), self.classes[part], self.weights[part]
+            return jax.block_until_ready(
+                _gradient(state.params, backbone.network, backbone.variables, batch, kde)
+            )
+
+        gradients, z = zip(
+            *in_threads(work, list(rows.reshape(-1, _CPU_PART if on_cpu() else _BATCH))), strict=True
+        )
+        ring = state.ring.including(rows, self.classes[rows], np.concatenate(z))
+        return State(*_descend(state.params, state.optimiser, gradients, np.float32(self.rates(step))), ring)
+
+
+def plan(backbone: Backbone, examples: Batch, seed: int) -> KDEAdaptation | None:
+    """None if the examples are too few to help."""
+    sizes = np.unique(examples.y, return_counts=True)[1]
+    classes = (sizes >= _LEAST_A_CLASS).sum()
+    if classes < _LEAST_CLASSES or sizes[sizes >= _LEAST_A_CLASS].sum() < _LEAST_SAMPLES:
+        return None
+    small = RECIPES[backbone.config.name].small_side
+    rich = classes >= _RICH_CLASSES and sizes.sum() >= _RICH_SAMPLES
+    if small and rich and not backbone.config.image_size and max(backbone.shape[:2]) <= SMALL_SIDE:
+        backbone = backbone.revised(side=small)
+    return KDEAdaptation(backbone, examples, seed)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.grad, has_aux=True)
+def _gradient(params: PyTree, network: nn.Module, variables: PyTree, batch: tuple, kde: tuple) -> Any:
+    (x, classes, weights), (anchors, mask) = batch, kde
+    z = unit_rows(network.apply(adapters.merged(variables, params["adapters"]), x))
+    if "head" in params:
+        logits = z @ unit_rows(params["head"]).T / _BANDWIDTH**2
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, classes)
+    else:
+        losses = kde_loss(z, classes, anchors, _BANDWIDTH, mask=mask, form="posterior")
+    return (losses * weights).sum() / _BATCH, z
+
+
+@jax.jit
+def _descend(params: PyTree, moments: optax.OptState, gradients: tuple, rate: float) -> tuple[Any, Any]:
+    updates, moments = optax.scale_by_adam().update(
+        jax.tree.map(lambda *parts: sum(parts), *gradients), moments
+    )
+    return optax.tree.add_scale(params, -rate, updates), moments
