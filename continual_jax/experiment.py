@@ -10,7 +10,7 @@ import os
 import platform
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ from continual_jax.devices import failing_together, is_writer, library_settings,
 from continual_jax.method import Method
 from continual_jax.model import Model
 from continual_jax.numerics.trees import digest
+from continual_jax.run import metrics
 from continual_jax.run.loop import Loop, Position
 from continual_jax.run.scalars import SCALARS
 from continual_jax.run.streams import Stream, make_stream
@@ -37,6 +38,12 @@ from continual_jax.storage.store import Store
 RESULTS = "results.json"
 _LOG = logging.getLogger(__name__)
 _LIBRARIES = ("continual-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_FORMER_ORDER = (
+    "This run keeps the class order that order_seed gave when it began, which is not iCaRL's and PyCIL's. "
+    "For theirs, use a new workdir."
+)
+#: A run's `dataset`, if it was given the data itself.
+IN_MEMORY = "arrays"
 
 
 @library_settings()
@@ -75,7 +82,7 @@ def run(
     saved = source.manifest() if source else None
     data = load_for_run(dataset, config, saved) if isinstance(dataset, str) else dataset
     whole = make_stream(data, config.stream, config.seed)
-    position = Position(data.fingerprint(), source is not None)
+    position = Position(data.fingerprint(), source is not None, standard_order=True)
     if workdir is None:
         identity = json.dumps([position.data, config.flat(), saved and saved["parts"]])
         workdir = f"runs/{method.name}-{digest(identity)[:8]}"
@@ -86,21 +93,31 @@ def run(
         with failing_together():
             stack.enter_context(store.locked())
             model, position, resumed = _open(method, config, whole, store, source, position)
+            if config.stream.order_seed is not None and not position.standard_order:
+                on_note(_FORMER_ORDER)
+                whole = make_stream(data, config.stream, config.seed, np.random.default_rng)
             stream = whole.for_model(model.backbone.view, model.taught[: position.known])
             finished = resumed and position.stage == len(stream.stages) and results_path.exists()
         state = json.dumps([config.flat(), position.data, position.stage, position.offset, finished])
         require_same(state, "the hosts differ in their settings, data or checkpoint: give them one workdir")
         if finished:
             on_note("This run has already finished.")
-            return json.loads(results_path.read_text())
+            return completed(json.loads(results_path.read_text()))
         if is_writer() and not resumed and (earlier := _keep_earlier_run(store)):
             on_note(f"The earlier run's results are now in {earlier}.")
         if isinstance(data.x_train, Rows):
             on_note(describe_columns(data.x_train.columns))
         on_note(f"Backbone: {model.backbone.config.name}, with {model.backbone.dimension} features.")
+        if stream.ids:
+            on_note(f"The data's own ids define {len(stream.ids)} tasks: {listed(stream.ids)}.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
         position.seconds += time.monotonic() - started
         loop = Loop(model, stream, store, position, checkpoint_seconds, cache_dir)
+        if loop.measured_stages < len(stream.stages):
+            on_note(
+                f"{loop.measured_stages} of {len(stream.stages)} stages are measured. For the figures over "
+                f"the whole stream, set stream.evaluations={len(stream.stages)}."
+            )
         loop.train(on_progress)
 
         results = {"method": method.name, **loop.evaluation.summary(loop.model, position.matrix)}
@@ -111,8 +128,10 @@ def run(
             "checkpoint_seconds": loop.checkpoints.seconds,
             "stage_sizes": [len(samples) for _, samples in stream.stages],
             "task_classes": [classes.tolist() for classes in stream.classes],
+            "task_ids": list(stream.ids),
             "preset": config.preset,
         }
+        results |= metrics.over_the_stream(results, position.within_stages)
         results |= describe_run(loop.model, dataset, store)
         with failing_together():
             if is_writer():
@@ -120,11 +139,16 @@ def run(
     return results
 
 
+def completed(results: dict[str, Any]) -> dict[str, Any]:
+    """Saved results, with any figures that follow from them but that an earlier version did not write."""
+    return metrics.over_the_stream(results) | {"test_samples": sum(results["test_sizes"])} | results
+
+
 def describe_run(model: Model, dataset: str | Dataset, store: Store) -> dict[str, Any]:
     """What every kind of run says about itself in its results."""
     return {
         "model_bytes": sum(a.nbytes for part in model_parts(model).values() for a in pack(part).values()),
-        "dataset": _locate(dataset) if isinstance(dataset, str) else "arrays",
+        "dataset": _locate(dataset) if isinstance(dataset, str) else IN_MEMORY,
         "workdir": str(store.folder),
         "backbone": model.backbone.config.name,
         "config": model.config.flat(),
@@ -165,6 +189,10 @@ def _count_samples(
     return {"train_samples": train, "test_samples": test, "skipped_samples": all_train - train}
 
 
+def listed(names: Iterable[Any]) -> str:
+    return textwrap.shorten(", ".join(map(repr, names)), 200, placeholder=" and more")
+
+
 def describe_columns(columns: Columns) -> str:
     categories = [name for name, kind in zip(columns.names, columns.kinds, strict=True) if kind == CATEGORY]
     roles = {
@@ -172,11 +200,7 @@ def describe_columns(columns: Columns) -> str:
         "Categories": categories,
         "Left out": columns.left_out,
     }
-    notes = (
-        f"{role}: {textwrap.shorten(', '.join(map(repr, names)), 200, placeholder=' and more')}."
-        for role, names in roles.items()
-        if names
-    )
+    notes = (f"{role}: {listed(names)}." for role, names in roles.items() if names)
     return " ".join([f"{len(columns.names)} columns of inputs.", *notes])
 
 

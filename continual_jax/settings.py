@@ -44,8 +44,11 @@ class StreamConfig:
 
     scenario: str = setting("split", "How tasks differ.", choices=SCENARIOS)
     num_tasks: int | None = setting(None, "Tasks; none means 5, or one a class if fewer.", least=1)
+    first_task: int | None = setting(None, "Classes in the first task; by default 5 tasks follow.", least=1)
+    increment: int | None = setting(None, "Classes that each task adds, in place of num_tasks.", least=1)
+    task_ids: str = setting("", "The column or array with your own tasks, or folders, or none.")
     class_order: str = setting("", "Every class, comma-separated, in order of arrival; empty is sorted.")
-    order_seed: int | None = setting(None, "Shuffles the class order.", least=0)
+    order_seed: int | None = setting(None, "Shuffles the class order, as iCaRL and PyCIL do.", least=0)
     samples_per_task: int | None = setting(None, "Keeps at most this many training samples a task.", least=1)
     tests_per_task: int | None = setting(None, "Keeps at most this many test samples a task.", least=1)
     blur: float = setting(0.1, "blurry: the share of samples moved to a random task.", least=0, most=1)
@@ -60,6 +63,7 @@ class StreamConfig:
         None, "Reads image files at this side; none suits them.", least=4, most=1024
     )
     evaluations: int = setting(20, "The most rows of the accuracy matrix that are measured.", least=1)
+    evaluate_every: int | None = setting(None, "Also tests after every so many training samples.", least=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,7 @@ from continual_jax.storage.store import Store
 PROTOCOL = "test_then_train"
 #: The settings that say how the protocol takes its data.
 IN_ORDER = {"stream.scenario": "ordered", "stream.holdout": 0.0}
-_READING = ("stream.label", "stream.categories", "stream.ignore", "stream.image_side")
+_READING = ("stream.label", "stream.categories", "stream.ignore", "stream.image_side", "stream.task_ids")
 # The most samples between chances to save.
 _CHUNK = 4096
 

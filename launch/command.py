@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def run_command(
             jax.config.update("jax_compilation_cache_dir", f"{CACHE}/xla")
             trim_cache(Path(CACHE, "xla"), "*-cache", MAX_COMPILATION_CACHE)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        with _one_line_errors():
+        with _one_line_errors(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             main()
 
     app.run(call, flags_parser=parse)

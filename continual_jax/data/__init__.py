@@ -12,9 +12,10 @@ from continual_jax.data.columns import Columns, Rows
 from continual_jax.data.dataset import Dataset, Inputs, hold_out, in_batches
 from continual_jax.data.folders import load_folder
 from continual_jax.data.images import Shape
-from continual_jax.data.npz import read_npz
+from continual_jax.data.npz import load_npz
 from continual_jax.data.sheets import is_table
 from continual_jax.data.tables import TableOptions, load_table, table_chunks
+from continual_jax.data.tasks import NONE, warn_unused
 from continual_jax.data.tfds import load_tfds
 from continual_jax.settings import Config
 
@@ -36,6 +37,7 @@ def load_dataset(
     holdout: float = 0.2,
     shape: Shape | None = None,
     table: TableOptions | None = None,
+    task_ids: str = "",
 ) -> Dataset:
     """Loads `"digits"`, an `.npz`, a table, an image folder or a TFDS name.
 
@@ -45,37 +47,37 @@ def load_dataset(
       holdout: the share that these hold out.
       shape: the height, width and maybe channels that image files are brought to, if not their own.
       table: which of a table's columns are what.
+      task_ids: the column or array that gives each sample's task, or `"folders"`, or `"none"`.
     """
     path = epath.Path(name).expanduser()
     if is_table(path):
-        return load_table(path, seed, holdout, shape, table or TableOptions())
+        return load_table(path, seed, holdout, shape, table or TableOptions(), task_ids)
     if table and (table.label or table.categories or table.ignore):
         raise ValueError(f"label, categories and ignore name a table's columns, and {name} is not a table")
+    if name not in ("", "digits") and path.is_dir():
+        return load_folder(path, seed, holdout, shape, task_ids)
+    if path.suffix.lower() == ".npz":
+        return load_npz(path, task_ids)
+    if task_ids not in ("", NONE):
+        raise ValueError(f"task ids come from an .npz, a table or a folder, and {name} is none of those")
     if name == "digits":
         from sklearn.datasets import load_digits  # Slow to import.
 
         digits = load_digits()
         return hold_out(as_inputs((digits.images / 16).astype(np.float32)), digits.target, 0.2, seed=0)
-    if name and path.is_dir():
-        return load_folder(path, seed, holdout, shape)
-    if path.suffix.lower() != ".npz":
-        if not path.exists() and re.fullmatch(r"[a-z]\w*(/[\w+.-]+)?(:[\d*]+(\.[\d*]+){2})?", name):
-            return load_tfds(name, seed, holdout, shape)
-        problem = "is not of a supported type" if name and path.exists() else "does not exist"
-        raise ValueError(
-            f"{name} {problem}: a data set is an .npz, a .csv, .tsv or .parquet table, "
-            f"a folder of images, a TFDS name or digits"
-        )
-    arrays = read_npz(path, ("x_train", "y_train"), ("x_test", "y_test"))
-    try:
-        return Dataset.from_arrays(**arrays)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+    if not path.exists() and re.fullmatch(r"[a-z]\w*(/[\w+.-]+)?(:[\d*]+(\.[\d*]+){2})?", name):
+        return load_tfds(name, seed, holdout, shape)
+    problem = "is not of a supported type" if name and path.exists() else "does not exist"
+    raise ValueError(
+        f"{name} {problem}: a data set is an .npz, a .csv, .tsv or .parquet table, "
+        f"a folder of images, a TFDS name or digits"
+    )
 
 
 def load_for_run(name: str, config: Config, manifest: dict[str, Any] | None = None) -> Dataset:
     """Loads a data set as `config` says, and to suit the saved model that has this `manifest`."""
-    return load_dataset(name, config.seed, config.stream.holdout, *_reading(config, manifest))
+    stream = config.stream
+    return load_dataset(name, config.seed, stream.holdout, *_reading(config, manifest), stream.task_ids)
 
 
 def read_in_order(
@@ -86,10 +88,15 @@ def read_in_order(
     `Model.create` and `Model.teach` take the inputs. A table is never held whole, so it may be of any length.
     """
     path, reading = epath.Path(name).expanduser(), _reading(config, manifest)
+    if config.stream.task_ids not in ("", NONE) and not path.is_dir():
+        raise ValueError("data that is read in its own order has no tasks, so it takes no task ids")
     if is_table(path):
         parts: Any = table_chunks(path, *reading)
     else:
-        data = load_dataset(name, config.seed, 0, *reading)
+        # Only folders need their tasks found, to tell them from the classes.
+        data = load_dataset(name, config.seed, 0, *reading, config.stream.task_ids if path.is_dir() else NONE)
+        if len(data.task_train):
+            warn_unused(f"The task ids of {name} are not used: the samples come in their own order.")
         parts = [(data.x_train, data.y_train)]
     for x, y in parts:
         start = 0

@@ -77,6 +77,38 @@ def find_splits(root: Folder) -> tuple[Labelled, Labelled | None]:
     return labelled, test
 
 
+def task_folders(root: Folder) -> list[Folder]:
+    """The folders that are the tasks if there are any, and otherwise the classes."""
+    return _unwrapped(_splits(root).get("train", root)).folders
+
+
+def find_task_splits(root: Folder) -> dict[str, tuple[Labelled, Labelled | None]]:
+    """`find_splits` for each task of `TASK/CLASS`, `TASK/SPLIT/CLASS` or `SPLIT/TASK/CLASS`."""
+    if not (splits := _splits(root)):
+        return {name: find_splits(task) for name, task in _tasks_in(root).items()}
+    if others := [folder for folder in root.chain()[-1].folders if folder not in splits.values()]:
+        raise ValueError(f"{others[0].path} stands beside the splits, but is not one of them: move it away")
+    tested = [splits[role] for role in ("test", "validation") if role in splits and not splits[role].files]
+    trains, tests = (
+        {name: _labelled(task) for split in chosen for name, task in _tasks_in(split).items()}
+        for chosen in ([splits["train"]], tested[:1])
+    )
+    return {name: (trains.get(name, []), tests.get(name, [])) for name in trains | tests}
+
+
+def _splits(root: Folder) -> dict[str, Folder]:
+    """The splits by their roles, if one is for training."""
+    splits = {role: folder for folder, role in _roles(root.chain()[-1].folders).items() if role}
+    return splits if "train" in splits else {}
+
+
+def _tasks_in(folder: Folder) -> dict[str, Folder]:
+    folder = _unwrapped(folder)
+    if strays := [path for inner in (folder, *folder.folders) for path in inner.files]:
+        raise ValueError(f"{strays[0]} lacks a task or a class: with task folders, it goes in TASK/CLASS/")
+    return {task.name: task for task in folder.folders}
+
+
 def _words(name: str) -> list[str]:
     """`TrainSet2`, `train_set` and `trainset` are all train and set."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()

@@ -1,6 +1,5 @@
 """Tables as data sets: which columns are inputs, image paths or labels, and what their rows hold."""
 
-import contextlib
 import csv
 import hashlib
 import itertools
@@ -11,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from continual_jax.data.cells import CATEGORY, NUMBER, OPEN, as_number
+from continual_jax.data.cells import CATEGORY, NUMBER, OPEN, as_number, as_text, is_gap
 from continual_jax.data.columns import HEAD, Columns, FileRows, Rows, column_kind, name_key
-from continual_jax.data.dataset import Dataset, hold_out_files
+from continual_jax.data.dataset import Dataset, hold_out_files, naming
 from continual_jax.data.folders import IMAGE_SUFFIXES, open_images
 from continual_jax.data.images import Images, Shape
 from continual_jax.data.labels import LabelColumn
 from continual_jax.data.sheets import Chunk, open_sheet
+from continual_jax.data.tasks import NONE, USUAL_NAME, warn_unused
 from continual_jax.limits import MAX_TABLE_CELLS, check_limit
 
 _ADVICE = "name the column in stream.categories or stream.ignore"
@@ -44,14 +44,19 @@ class TableOptions(NamedTuple):
 
 
 def load_table(
-    path: epath.Path, seed: int, holdout: float, shape: Shape | None, options: TableOptions
+    path: epath.Path,
+    seed: int,
+    holdout: float,
+    shape: Shape | None,
+    options: TableOptions,
+    task_ids: str = "",
 ) -> Dataset:
     """Holds the whole table, at eight bytes a cell. Without a `split` column it gets a hold-out."""
-    with _naming(path):
-        table = _Table(path, shape, options)
+    with naming(path):
+        table = _Table(path, shape, options, task_column="" if task_ids == NONE else task_ids)
         cells = table.sheet.num_rows * len(table.inputs)
         check_limit(cells, MAX_TABLE_CELLS, "cells", "split the file, and add each part with --model")
-        inputs, labels, splits = zip(*table.read(), strict=True)
+        inputs, labels, splits, ids = zip(*table.read(), strict=True)
         y, split = table.label_column.labels(np.concatenate(labels)), np.concatenate(splits)
         if table.columns:
             x: Images | FileRows = _identified(np.concatenate(inputs), table.columns)
@@ -59,19 +64,24 @@ def load_table(
             x = open_images(list(itertools.chain(*inputs)), shape)
         if not (train := split == 0).any():
             raise ValueError("its split column marks no row as train")
+        tasks = None if table.task is None else np.concatenate(ids)
+        if not task_ids and table.like_tasks:
+            name = table.like_tasks[0]
+            warn_unused(
+                f"The column {name!r} does not define the tasks. If it should, give --task_ids={name!r}."
+            )
         if train.all():
-            return hold_out_files(x, y, holdout, seed)
-        test = split == split[~train].min()
-        return Dataset(x[train], y[train], x[test], y[test])
+            return hold_out_files(x, y, holdout, seed, tasks)
+        return Dataset.from_rows(x, y, tasks, train, split == split[~train].min())
 
 
 def table_chunks(
     path: epath.Path, shape: Shape | None, options: TableOptions
 ) -> Iterator[tuple[Rows | Images, np.ndarray]]:
     """The training rows and their labels in file order. Only one chunk is in memory."""
-    with _naming(path):
+    with naming(path):
         table = _Table(path, shape, options)
-        for x, labels, split in table.read():
+        for x, labels, split, _ in table.read():
             if not table.columns:
                 x = open_images(x, shape)
                 shape = x.image_shape
@@ -83,7 +93,7 @@ def unlabelled_chunks(
     path: epath.Path, shape: Shape, columns: Columns | None
 ) -> Iterator[tuple[list, Rows | Images]]:
     """A model's inputs in file order, each with its image's path or its number from 0."""
-    with _naming(path):
+    with naming(path):
         table, count = _Table(path, shape, TableOptions(columns=columns), labelled=False), 0
         for x in map(table.inputs_of, table.chunks):
             if table.columns:
@@ -92,20 +102,17 @@ def unlabelled_chunks(
                 yield list(map(str, x)), open_images(x, shape)
 
 
-@contextlib.contextmanager
-def _naming(path: epath.Path) -> Iterator[None]:
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
 class _Table:
     """An open table. Its first rows decide each column's role. `columns` is None if it lists images."""
 
-    def __init__(self, path: epath.Path, shape: Shape | None, options: TableOptions, labelled: bool = True):
+    def __init__(
+        self,
+        path: epath.Path,
+        shape: Shape | None,
+        options: TableOptions,
+        labelled: bool = True,
+        task_column: str = "",
+    ):
         self.folder, self.sheet = path.parent, open_sheet(path)
         self.names, self.decimal, known = self.sheet.names, self.sheet.decimal or ".", options.columns
         if (first := next(self.sheet.chunks, None)) is None:
@@ -122,15 +129,16 @@ class _Table:
 
         ignored = self._find_all(_listed(options.ignore))
         self.split = next((i for i in range(len(self.names)) if self._is_split(i) and i not in ignored), None)
-        free = [
-            i for i in range(len(self.names)) if i not in (*ignored, self.split) and not self._is_blank(i)
-        ]
+        self.task = self._find(task_column) if task_column else None
+        taken = (*ignored, self.split, self.task)
+        free = [i for i in range(len(self.names)) if i not in taken and not self._is_blank(i)]
         self.label = -1
         if labelled and free:
             name = options.label or (known.label if known else "")
             others = [i for i in free if not known or self.names[i] not in known.names]
             self.label = self._find(name) if name else (others or free)[-1]
             free = [i for i in free if i != self.label]
+        self.like_tasks = [self.names[i] for i in free if re.fullmatch(USUAL_NAME, name_key(self.names[i]))]
         text = options.text_labels or self.label in declared or not self.sheet.decimal
         self.label_column = LabelColumn(self.names[self.label], text)
 
@@ -139,6 +147,8 @@ class _Table:
             self.inputs = self._find_all(known.names)
             if self.label in self.inputs:
                 raise ValueError(f"the label, {self.names[self.label]!r}, is one of the model's inputs")
+            if self.task in self.inputs:
+                raise ValueError(f"the column of task ids, {task_column!r}, is one of the model's inputs")
         elif images := [i for i in free if self._lists_images(i) and i not in declared]:
             if len(images) > 1:
                 raise ValueError(f"{self._quoted(images)} all list images: name the others in stream.ignore")
@@ -219,11 +229,11 @@ class _Table:
         texts = {cell for cell in cells if isinstance(cell, str | int)}
         return (named or len(cells) >= _FEWEST_TO_SEE_IDS) and len(texts) > 0.95 * len(cells)
 
-    def read(self) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
-        """Each chunk's inputs, its labels' numbers, and its splits: 0 for train, 1 for test, 2 for val."""
+    def read(self) -> Iterator[tuple[Any, np.ndarray, np.ndarray, list[str]]]:
+        """Each chunk's inputs, labels' numbers, splits (0 for train, 1 for test, 2 for val) and task ids."""
         for chunk in self.chunks:
             labels = self.label_column.add(chunk.cells(self.label), chunk.rows)
-            yield self.inputs_of(chunk), labels, self._splits_of(chunk)
+            yield self.inputs_of(chunk), labels, self._splits_of(chunk), self._tasks_of(chunk)
 
     def inputs_of(self, chunk: Chunk) -> Any:
         """`Rows`, or the paths of images."""
@@ -241,6 +251,17 @@ class _Table:
                     f"To learn from the other columns, name {self._quoted(self.inputs)} in stream.ignore"
                 )
         return paths
+
+    def _tasks_of(self, chunk: Chunk) -> list[str]:
+        if self.task is None:
+            return []
+        cells = chunk.cells(self.task)
+        ids = list(map(as_text, cells))
+        for row, cell, text in zip(chunk.rows, cells, ids, strict=True):
+            # Among words, NA may well be a task.
+            if not text or (not isinstance(cell, str) and is_gap(cell)):
+                raise ValueError(f"row {row} has no task id in the column {self.names[self.task]!r}")
+        return ids
 
     def _splits_of(self, chunk: Chunk) -> np.ndarray:
         if self.split is None:

@@ -45,15 +45,22 @@ class Evaluation:
         y = [np.zeros(0, np.int32), *(model.class_numbers(test.y[::step]) for test in tests.values())]
         return model.method.risks(model.state, np.concatenate(x), np.concatenate(y))
 
-    def row(self, model: Model, stage: int) -> list[float | None]:
+    def row(self, model: Model, stage: int, ended: bool = True) -> list[float | None]:
         """The accuracy on each task that has arrived by `stage`, and `None` for the others."""
         tests, last = self.stream.tests, stage == len(self.stream.stages) - 1
-        arrived = range(len(tests)) if last else sorted({task for task, _ in self.stream.stages[: stage + 1]})
+        arrived = (
+            range(len(tests)) if last and ended else sorted({t for t, _ in self.stream.stages[: stage + 1]})
+        )
         self._latest = {t: model.predictor[1].scores(self.features(t)) for t in arrived if len(tests[t])}
         return [
             metrics.accuracy(self._latest[t], model.class_numbers(test.y)) if t in self._latest else None
             for t, test in enumerate(tests)
         ]
+
+    def so_far(self, model: Model, stage: int) -> float:
+        """The accuracy during a stage, on the tasks that have begun."""
+        row = np.array([self.row(model, stage, ended=False)], float)
+        return float(metrics.accuracy_so_far(row, [len(test) for test in self.stream.tests])[0])
 
     def summary(self, model: Model, matrix: list[list[float | None]]) -> dict[str, Any]:
         """The final figures, which are `None` if there are no test samples."""

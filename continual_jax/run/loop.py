@@ -35,6 +35,10 @@ class Position:
     events: int = 0
     seconds: float = 0.0
     matrix: list[list[float | None]] = dataclasses.field(default_factory=list)
+    #: The samples seen and the accuracy so far, at each test between the stages' ends.
+    within_stages: list[list[float]] = dataclasses.field(default_factory=list)
+    #: Whether `order_seed` gives PyCIL's order. Runs that were saved without this field had another.
+    standard_order: bool = False
 
 
 class Loop:
@@ -58,6 +62,11 @@ class Loop:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started
+
+    @property
+    def measured_stages(self) -> int:
+        config, count = self.model.config.stream, len(self.stream.stages)
+        return count if config.evaluate_every else min(count, config.evaluations)
 
     @property
     def _done(self) -> int:
@@ -88,7 +97,10 @@ class Loop:
         position, tracking = self.position, getattr(self.model.config, "track_risks", False)
         chunk = -(-self._ends[-1] // _RISK_POINTS) if tracking else _CHUNK
         step = self.stream.stages[position.stage].samples[position.offset :]
+        if every := self.model.config.stream.evaluate_every:
+            chunk = min(chunk, every - self._done % every)
         step = step[:chunk] if self.model.method.task_free else step
+        tests = self._tests_before(len(step), every) if every else []
         model = self.model.with_labels(step.y)
         if self.cache_dir or num_hosts() > 1:
             features: Array = stream_features(model.backbone, step, self.cache_dir)
@@ -98,12 +110,23 @@ class Loop:
         model = model.end_task().but(taught=np.concatenate([model.taught, step.ids]))
         risks = self.evaluation.risks(model) if tracking else {}
         self.model, position.offset = model, position.offset + len(step)
+        position.within_stages += tests
         for figures in (info, risks):
             self.log.write(self._done, figures)
 
+    def _tests_before(self, count: int, every: int) -> list[list[float]]:
+        """The tests that are due before `count` more samples are learned. The present model takes them."""
+        position = self.position
+        first = self._done + (position.offset == 0)  # The last stage's end has had its test.
+        if not (due := range(first + -first % every, self._done + count, every)):
+            return []
+        knows_nothing = not (self._done or position.continued)
+        accuracy = 0.0 if knows_nothing else self.evaluation.so_far(self.model, position.stage)
+        return [[samples, accuracy] for samples in due if np.isfinite(accuracy)]
+
     def _end_stage(self) -> None:
         position, count = self.position, len(self.stream.stages)
-        rows = np.linspace(count - 1, 0, min(count, self.model.config.stream.evaluations)).round()
+        rows = np.linspace(count - 1, 0, self.measured_stages).round()
         unmeasured: list[float | None] = [None] * len(self.stream.tests)
         row = self.evaluation.row(self.model, position.stage) if position.stage in rows else unmeasured
         position.matrix.append(row)

@@ -1,6 +1,5 @@
 """Turns a data set into a stream of tasks."""
 
-import csv
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from continual_jax.data import Dataset, Inputs, hold_out, in_batches
 from continual_jax.data.columns import Rows
 from continual_jax.data.dataset import Hashed
 from continual_jax.limits import check_classes
+from continual_jax.run.tasks import Shuffler, class_order, divide_classes, order_task_ids
 from continual_jax.run.taught import sample_ids
 from continual_jax.settings import StreamConfig
 
@@ -63,6 +63,8 @@ class Stream(NamedTuple):
     stages: list[Stage]
     classes: list[np.ndarray]
     tests: list[Samples]
+    #: Each task's own id, if the data brought any.
+    ids: tuple[str, ...] = ()
 
     def opening(self, count: int) -> np.ndarray:
         """The first `count` inputs, whichever stages they are in."""
@@ -79,11 +81,17 @@ class Stream(NamedTuple):
             return dataclasses.replace(samples, source=view(samples.source))[~np.isin(samples.ids, taught)]
 
         stages = [Stage(task, kept) for task, samples in self.stages if len(kept := new(samples))]
-        return Stream(stages, self.classes, list(map(new, self.tests)))
+        return self._replace(stages=stages, tests=list(map(new, self.tests)))
 
 
-def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
+def make_stream(
+    data: Dataset, config: StreamConfig, seed: int, shuffler: Shuffler = np.random.RandomState
+) -> Stream:
     """Builds the stream. Its order depends on the seed and on the classes' order, never on their names."""
+    if (config.first_task or config.increment) and config.scenario in ("ordered", "permuted"):
+        raise ValueError(
+            f"first_task and increment divide classes, which the {config.scenario} scenario does not"
+        )
     train, test = (
         Samples(x, np.arange(len(y)), y, sample_ids(x, y))
         for x, y in [(data.x_train, data.y_train), (data.x_test, data.y_test)]
@@ -92,21 +100,33 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
         split = hold_out(train.rows, train.y, config.validation, seed)
         train, test = train[np.asarray(split.x_train)], train[np.asarray(split.x_test)]
     rng = np.random.default_rng([seed, 2])
-    order = _class_order(train.y, config)
-    check_classes(len(order))
-    if config.scenario == "ordered":
+    check_classes(len(np.unique(train.y)))
+    if len(data.task_train):
+        train_ids = data.task_train[train.rows]
+        test_ids = (data.task_train if config.validation else data.task_test)[test.rows]
+        ids = order_task_ids(train_ids, test_ids, config, shuffler)
+        numbers = {name: task for task, name in enumerate(ids)}
+        tasks, test_tasks = (
+            np.array([numbers[i] for i in own.tolist()], int) for own in (train_ids, test_ids)
+        )
+        order, num_tasks = np.unique(train.y), tasks.max() + 1
+        classes = [
+            np.unique(train.y[tasks == t] if t < num_tasks else test.y[test_tasks == t])
+            for t in range(len(ids))
+        ]
+    elif config.scenario == "ordered":
         return _ordered(train, test, config, data.held_out or config.validation > 0)
-    if config.scenario == "permuted":
-        return _permuted(train, test, order, config, rng)
+    else:
+        order = class_order(np.unique(train.y), config, shuffler)
+        if config.scenario == "permuted":
+            return _permuted(train, test, order, config, rng)
+        ids, classes = (), divide_classes(order, config)
+        tasks, test_tasks, num_tasks = _task_of(train.y, classes), _task_of(test.y, classes), len(classes)
 
-    num_tasks = config.num_tasks or min(5, len(order))
-    if num_tasks > len(order):
-        raise ValueError(f"{num_tasks} tasks need at least as many classes, but there are {len(order)}")
-    classes = np.array_split(order, num_tasks)
-    rows = rng.permutation(len(train))
+    rows = np.arange(len(train)) if config.scenario == "ordered" else rng.permutation(len(train))
     if config.scenario == "imbalanced":
         rows = _long_tail(rows, train.y, rng.permutation(order), config.imbalance, rng)
-    tasks = _task_of(train.y[rows], classes)
+    tasks = tasks[rows]
     if config.scenario == "blurry":
         moved = rng.random(len(rows)) < config.blur
         tasks = np.where(moved, rng.integers(num_tasks, size=len(rows)), tasks)
@@ -119,31 +139,14 @@ def make_stream(data: Dataset, config: StreamConfig, seed: int) -> Stream:
         for t, visit in enumerate(visits)
         if len(visit[cycle])
     ]
-    test_tasks = _task_of(test.y, classes)
-    tests = [_thinned(test[test_tasks == t], config) for t in range(num_tasks)]
-    return Stream(stages, classes, tests)
+    tests = [_thinned(test[test_tasks == t], config) for t in range(len(classes))]
+    return Stream(stages, classes, tests, ids)
 
 
 def _thinned(test: Samples, config: StreamConfig) -> Samples:
     # Evenly spaced, because test splits are often sorted by class.
     count = min(len(test), config.tests_per_task or len(test))
     return test[np.linspace(0, len(test), count, endpoint=False).astype(int)]
-
-
-def _class_order(labels: np.ndarray, config: StreamConfig) -> np.ndarray:
-    classes = np.unique(labels)
-    if config.class_order and config.order_seed is not None:
-        raise ValueError("give stream.class_order or stream.order_seed, not both")
-    if config.order_seed is not None:
-        return np.random.default_rng(config.order_seed).permutation(classes)
-    if not config.class_order:
-        return classes
-    names = [str(int(c)) if classes.dtype.kind == "f" else str(c) for c in classes]
-    wanted = next(csv.reader([config.class_order], skipinitialspace=True))
-    if sorted(wanted) != sorted(names):
-        odd = sorted(set(wanted) ^ set(names)) or [name for name in names if wanted.count(name) > 1]
-        raise ValueError(f"stream.class_order must name each class once; check {', '.join(odd[:5])}")
-    return classes[[names.index(name) for name in wanted]]
 
 
 def _task_of(labels: np.ndarray, classes: list[np.ndarray]) -> np.ndarray:
