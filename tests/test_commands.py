@@ -125,7 +125,9 @@ def test_a_folder_is_learned_and_extended_then_predict_and_report(tmp_path):
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
     assert "<img src=x" not in page
     figures = {path.stem for path in (tmp_path / "out/report_figures").iterdir()}
-    assert figures == {"accuracy", "costs", "run1-matrix", "run1-routing", "run1-embedding"}
+    assert figures == {"accuracy", "costs"} | {
+        f"gkde-old-seed0-{kind}" for kind in ("matrix", "routing", "embedding")
+    }
 
 
 def test_a_sweep_skips_finished_runs_and_feeds_the_report(folder, tmp_path):
@@ -147,7 +149,8 @@ def test_a_sweep_skips_finished_runs_and_feeds_the_report(folder, tmp_path):
 
     assert command("continual-report", "--runs=grid", cwd=tmp_path).returncode == 0
     figures = {path.stem for path in (tmp_path / "report_figures").iterdir()}
-    assert {"grid-oddl", "run1-expansion", "run1-samples"} <= figures
+    best = "oddl-paper-threshold-1-0-selection-random-seed0"
+    assert {"grid-oddl", f"{best}-expansion", f"{best}-samples"} <= figures
 
 
 def test_test_samples_of_an_untrained_class_count_as_wrong(tmp_path):

@@ -138,8 +138,8 @@ def test_the_two_kinds_of_run_keep_apart_and_share_a_report(table, finished, tmp
         assert f"<td>{100 * results_in(finished)['accuracy']:.2f}</td>" in page
         assert "&lt;b&gt;.csv" in page
         assert ("Forgetting" in page) == (other in folders)
-    assert (tmp_path / "report_figures/stream1-rolling.png").exists()
-    marks = figures.rolling_accuracy(find_runs([finished])[0]).axes[0].lines[2:]
+    assert (tmp_path / "report_figures/oddl-rolling.png").exists()
+    marks = figures.rolling_accuracy(find_runs([finished])).axes[0].lines[2:]
     events = results_in(finished)["events"]
     assert sorted(line.get_xdata()[0] for line in marks) == [event["position"] for event in events]
     assert len({line.get_color() for line in marks}) == len({event["kind"] for event in events})

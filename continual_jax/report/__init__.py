@@ -1,146 +1,111 @@
-"""One self-contained HTML page about some runs."""
+"""One self-contained HTML page about some runs, with its figures and tables as files for a paper."""
 
 import base64
+import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jinja2
 import matplotlib
-import numpy as np
 from etils import epath
-from matplotlib.figure import Figure
 
+from continual_jax.data.tasks import UnusedDataWarning
 from continual_jax.method import Method
-from continual_jax.report import figures
-from continual_jax.report.runs import Run, embed_test_samples, find_runs, group_runs
-from continual_jax.run.scalars import read_scalars
-from continual_jax.run.sweep import FIGURES, format_figure, mean_and_deviation
+from continual_jax.report import panels
+from continual_jax.report.inspection import inspect_model
+from continual_jax.report.panels import Panel
+from continual_jax.report.runs import find_runs, group_runs
+from continual_jax.report.tables import write_runs, write_table
+from continual_jax.run.summary import stream_tables, task_tables
 from continual_jax.storage.files import write_text
-from continual_jax.storage.models import load_model
-from continual_jax.storage.store import Store
 
-# A large grid shows its best few settings in detail.
-_MAX_DETAILED = 8
-_STREAM_FIGURES = ("accuracy", "repeat_accuracy", "num_components", "seconds")
-
-#: A file name, a caption, and a figure unless the caption says why there is none.
-_Panel = tuple[str, str, Figure | None]
+# Each format's metadata, without the dates that would make two reports of the same runs differ.
+_FORMATS: dict[str, dict[str, Any]] = {
+    "png": {"Software": None},
+    "pdf": {"CreationDate": None},
+    "svg": {"Date": None},
+}
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A class may be named "$x$".
+    "font.family": ["STIXGeneral", "DejaVu Sans"],  # Like a paper's Times, and quick to embed.
+    "font.size": 11,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "svg.hashsalt": "",
+}
 
 
 def write_report(
-    folders: Iterable[epath.PathLike], output: epath.PathLike, methods: list[type[Method]]
+    folders: Iterable[epath.PathLike],
+    output: epath.PathLike,
+    methods: list[type[Method]],
+    formats: Sequence[str] = ("pdf",),
 ) -> None:
-    """Writes the page, and the same figures as PNG files in the folder `OUTPUT_figures`."""
+    """Writes the page, its figures as PNG and `formats` in `OUTPUT_figures`, and `OUTPUT_tables`."""
     output = epath.Path(output)
     if output.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"the output must be an .html file, got {output}")
+    if unknown := [name for name in formats if name.lower() not in _FORMATS]:
+        raise ValueError(f"a figure's format is one of {', '.join(_FORMATS)}, got {unknown[0]!r}")
     found = find_runs(folders)
     groups, streams = (group_runs([run for run in found if run.streamed == kind]) for kind in (False, True))
-    image_folder = output.parent / f"{output.stem}_figures"
-    image_folder.mkdir(parents=True, exist_ok=True)
+    figure_folder, table_folder = (output.parent / f"{output.stem}_{kind}" for kind in ("figures", "tables"))
+    for folder in (figure_folder, table_folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
-    def render(prefix: str, panels: Iterator[_Panel]) -> list[dict[str, str]]:
-        rendered = []
-        for name, caption, figure in panels:
-            png = io.BytesIO()
-            if figure is not None:
-                figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-                (image_folder / f"{prefix}{name}.png").write_bytes(png.getvalue())
-            rendered.append({"caption": caption, "png": base64.b64encode(png.getvalue()).decode()})
-        return rendered
+    tables = [
+        table
+        for make, rows in [(task_tables, groups), (stream_tables, streams)]
+        for table in make({title: [run.results for run in runs] for title, runs in rows.items()})
+    ]
+    for table in tables:
+        write_table(table, table_folder)
+    write_runs([groups, streams], tables, table_folder)
 
-    with matplotlib.rc_context({"text.parse_math": False}):  # A class may be named "$x$".
-        overview = render("", _overview(groups)) if groups else []
+    taken: set[str] = set()
+
+    def render(drawn: Iterator[Panel]) -> list[dict[str, str]]:
+        return [_save(panel, figure_folder, formats, taken) for panel in drawn]
+
+    best = {title: runs[0] for title, runs in panels.best(groups).items()}
+    repeated = warnings.catch_warnings(action="ignore", category=UnusedDataWarning)  # The runs gave them.
+    with matplotlib.rc_context(_STYLE), repeated, contextlib.ExitStack() as stack:
+        stack.callback((worker := ThreadPoolExecutor(1)).shutdown, cancel_futures=True)
+        # Models are read and t-SNEs are solved while this thread draws.
+        inspections = worker.map(inspect_model, best.values(), itertools.repeat(methods))
+        overview = render(panels.overview(groups)) if groups else []
         sections = [
-            {"title": title, "run": run, "panels": render(f"run{i}-", _details(run, methods))}
-            for i, (title, run) in enumerate(_best(groups), 1)
+            {"title": title, "run": run, "panels": render(panels.details(title, run, inspection))}
+            for (title, run), inspection in zip(best.items(), inspections, strict=True)
         ] + [
-            {"title": f"{title}, test then train", "run": run, "panels": render(f"stream{i}-", _rolling(run))}
-            for i, (title, run) in enumerate(_best(streams), 1)
+            {
+                "title": f"{title}, test then train",
+                "run": runs[0],
+                "panels": render(panels.rolling(title, runs)),
+            }
+            for title, runs in panels.best(streams).items()
         ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
-    page = environment.get_template("page.html").render(
-        rows=[
-            _row(title, runs, sum(runs[0].results["test_sizes"]), FIGURES) for title, runs in groups.items()
-        ],
-        stream_rows=[
-            _row(title, runs, runs[0].results["samples"], _STREAM_FIGURES) for title, runs in streams.items()
-        ],
-        overview=overview,
-        sections=sections,
-    )
-    write_text(output, page)
+    page = environment.get_template("page.html").render(tables=tables, overview=overview, sections=sections)
+    write_text(output, page.encode(errors="backslashreplace").decode())
 
 
-def _best(groups: figures.Groups) -> list[tuple[str, Run]]:
-    best = sorted(groups, key=lambda title: -(groups[title][0].results["accuracy"] or 0))[:_MAX_DETAILED]
-    return [(title, runs[0]) for title, runs in groups.items() if title in best]
-
-
-def _row(title: str, runs: list[Run], samples: int, keys: Iterable[str]) -> list[Any]:
-    columns = {key: [run.results[key] for run in runs] for key in keys}
-    cells = [
-        "" if None in values else format_figure(key, *mean_and_deviation(values))
-        for key, values in columns.items()
-    ]
-    cells = [cell.split(" ±")[0] for cell in cells] if len(runs) == 1 else cells
-    return [title, len(runs), f"{samples:,}", *cells, f"{runs[0].results['model_bytes'] / 1e6:.2f}"]
-
-
-def _rolling(run: Run) -> Iterator[_Panel]:
-    caption = (
-        "Rolling accuracy. Upright lines are events: new classes, a changed meaning, or one that returned."
-    )
-    yield "rolling", caption, figures.rolling_accuracy(run)
-
-
-def _overview(groups: figures.Groups) -> Iterator[_Panel]:
-    tested = {title: runs for title, runs in groups.items() if np.isfinite(runs[0].matrix).any()}
-    if tested:
-        yield "accuracy", "Accuracy as tasks arrive, one sample at a time.", figures.accuracy_curves(tested)
-    yield "costs", "Time for the whole run, and the size of the model.", figures.costs(groups)
-    tracked = [
-        (title, runs[0]) for title, runs in groups.items() if runs[0].results["config"].get("track_risks")
-    ]
-    if curves := {title: read_scalars(run.folder) for title, run in tracked[:_MAX_DETAILED]}:
-        caption = "Risk on the training samples visited so far, and on the memory (the ODDL paper's Fig. 2a)."
-        yield "risk-visited", caption, figures.risks(curves, "visited", with_source=True)
-        if tested:
-            caption = "Risk on the test samples of all tasks (its Fig. 2b)."
-            yield "risk-test", caption, figures.risks(curves, "test", with_source=False)
-    runs = sorted(itertools.chain(*tested.values()), key=lambda run: run.results["method"])
-    for method, group in itertools.groupby(runs, lambda run: run.results["method"]):
-        members = list(group)
-        configs = [run.results["config"] for run in members]
-        varying = [key for key in configs[0] if "seed" not in key and len({c.get(key) for c in configs}) > 1]
-        if len(varying) == 2 and all(config.keys() == configs[0].keys() for config in configs):
-            yield (
-                f"grid-{method}",
-                f"Accuracy of {method} over the grid.",
-                figures.settings_grid(members, *varying),
-            )
-
-
-def _details(run: Run, methods: list[type[Method]]) -> Iterator[_Panel]:
-    if np.isfinite(run.matrix).any():
-        yield "matrix", "The accuracy matrix.", figures.accuracy_matrix(run)
-        if run.results["num_components"] > 1:
-            yield "routing", "Where each task's test samples were routed.", figures.routing(run)
-    events = read_scalars(run.folder)
-    if any("discrepancy" in event for event in events):
-        caption = "The discrepancy against λ (dashed), and growth against the true boundaries (dotted)."
-        yield "expansion", caption, figures.expansion(run, events)
-    try:
-        model = load_model(Store(run.folder), methods)[0]
-        if (samples := model.predictor[1].generate(10)) is not None:
-            shape = model.backbone.shape if model.backbone.gives_pixels else None
-            yield "samples", "Samples from each component's VAE.", figures.generated(samples, shape)
-        yield (
-            "embedding",
-            "t-SNE of test samples' embeddings.",
-            figures.embedding(*embed_test_samples(run, model)),
-        )
-    except (ValueError, OSError) as error:
-        yield "embedding", f"No t-SNE: {error}", None
+def _save(panel: Panel, folder: epath.Path, formats: Sequence[str], taken: set[str]) -> dict[str, str]:
+    """Writes a panel's files under a name that is not yet `taken`, and returns what the page needs."""
+    if panel.figure is None:
+        return {"caption": panel.caption}
+    # LaTeX and every file system take such a name.
+    stem = re.sub(r"[^a-z0-9_]+", "-", panel.name.lower())[-120:].strip("-")
+    name = next(name for i in itertools.count(1) if (name := stem + f"-{i}" * (i > 1)) not in taken)
+    taken.add(name)
+    panel.figure.get_layout_engine().execute(panel.figure)  # type: ignore[union-attr]
+    panel.figure.set_layout_engine(None)  # Otherwise each format lays it out again.
+    files = {kind: io.BytesIO() for kind in ("png", *map(str.lower, formats))}
+    for kind, file in files.items():
+        panel.figure.savefig(file, format=kind, dpi=130, metadata=_FORMATS[kind])
+        (folder / f"{name}.{kind}").write_bytes(file.getvalue())
+    return {"caption": panel.caption, "name": name, "png": base64.b64encode(files["png"].getvalue()).decode()}

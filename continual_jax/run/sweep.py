@@ -3,16 +3,40 @@
 import dataclasses
 import itertools
 import urllib.parse
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from etils import epath
 
 from continual_jax.settings import Config, parse
+from continual_jax.storage.store import Store
 
-FIGURES = ("accuracy", "grouped_accuracy", "within_task_accuracy", "forgetting", "num_components", "seconds")
+#: The settings that give the classes' order.
+ORDER_SETTINGS = {"stream.class_order", "stream.order_seed"}
+
+
+class Point(NamedTuple):
+    """One run of a sweep. Those that differ only in their seeds share a title."""
+
+    title: str
+    config: Config
+    workdir: epath.Path
+
+    @property
+    def has_class_order(self) -> bool:
+        return self.config.stream.scenario not in ("ordered", "permuted")
+
+    @property
+    def began_sorted(self) -> bool:
+        """Whether the workdir holds a run that has no `order_seed`."""
+        store = Store(self.workdir)
+        return store.exists() and store.manifest()["config"].get("stream.order_seed") is None
+
+    def with_seeded_order(self) -> "Point":
+        if not self.has_class_order:
+            return self
+        stream = dataclasses.replace(self.config.stream, order_seed=self.config.seed)
+        return self._replace(config=dataclasses.replace(self.config, stream=stream))
 
 
 def parse_grid(axes: Iterable[str], known: dict[str, dataclasses.Field]) -> dict[str, list[Any]]:
@@ -25,43 +49,20 @@ def parse_grid(axes: Iterable[str], known: dict[str, dataclasses.Field]) -> dict
             raise ValueError(
                 f"a grid axis looks like SETTING=VALUE,VALUE, and --settings lists them: got {axis!r}"
             )
-        grid[name] = [parse(name, known[name], text.strip()) for text in values.split(",")]
+        grid[name] = list(dict.fromkeys(parse(name, known[name], text.strip()) for text in values.split(",")))
     return grid
 
 
-def sweep(
-    configure: Callable[[dict[str, Any]], Config],
-    grid: dict[str, list[Any]],
-    folder: epath.PathLike,
-    run: Callable[[Config, epath.Path], dict[str, Any]],
-) -> dict[str, dict[str, tuple[float, float]]]:
-    """Runs every point of the grid in its own subfolder. `run` must return at once if that has finished.
+def grid_points(
+    name: str, configure: Callable[[dict[str, Any]], Config], grid: dict[str, list[Any]], folder: epath.Path
+) -> list[Point]:
+    """Every point of one method's grid, each with its own subfolder."""
 
-    Returns:
-      For each point, apart from its seed, each figure's mean and sample standard deviation.
-    """
-    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    configs = [configure(point) for point in points]  # Checks all before any runs.
-    groups = defaultdict(list)
-    for point, config in zip(points, configs, strict=True):
-        name = "_".join(f"{key}={urllib.parse.quote(str(value), safe='')}" for key, value in point.items())
-        title = " ".join(f"{key}={value}" for key, value in point.items() if key != "seed")
-        groups[title].append(run(config, epath.Path(folder) / name))
-    return {
-        title: {
-            key: mean_and_deviation([r[key] for r in runs])
-            for key in FIGURES
-            if all(r[key] is not None for r in runs)
-        }
-        for title, runs in groups.items()
-    }
+    def point(values: dict[str, Any]) -> Point:
+        workdir = "_".join(
+            f"{key}={urllib.parse.quote(str(value), safe='')}" for key, value in values.items()
+        )
+        title = " ".join([name, *(f"{key}={value}" for key, value in values.items() if key != "seed")])
+        return Point(title, configure(values), folder / workdir)
 
-
-def mean_and_deviation(values: list[float]) -> tuple[float, float]:
-    return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
-
-
-def format_figure(key: str, mean: float, deviation: float) -> str:
-    """Fractions are shown as percentages."""
-    scale, digits = (1, 1) if key in ("num_components", "seconds") else (100, 2)
-    return f"{scale * mean:.{digits}f} ± {scale * deviation:.{digits}f}"
+    return [point(dict(zip(grid, values, strict=True))) for values in itertools.product(*grid.values())]
