@@ -9,7 +9,7 @@ from continual_jax.data.cells import as_number, as_text, is_gap
 from continual_jax.data.checks import as_labels
 from continual_jax.data.columns import name_key
 from continual_jax.data.folders import image_files
-from continual_jax.data.npz import read_npz
+from continual_jax.data.npz import read_arrays
 from continual_jax.data.sheets import is_table, open_sheet
 from continual_jax.model import Model
 
@@ -73,7 +73,7 @@ def _true_labels(source: epath.Path, column: str, known: set, count: int) -> lis
     if source.is_dir():
         return _folder_labels(source, known)
     if source.suffix.lower() == ".npz":
-        arrays = read_npz(source, (), ("x", "y", "y_test"))
+        arrays = read_arrays(source, ("x", "y", "y_test"))
         if (name := "y" if "x" in arrays else "y_test") in arrays:
             return as_labels(arrays[name], count, name).tolist()
     return []

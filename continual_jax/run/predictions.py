@@ -41,7 +41,7 @@ def write_predictions(
     writer.writerow(["input", "label", "probability", "novelty", *others])
     for names, x in _read(source, model.backbone, label):
         for name, row in zip(names, _predictions(model, x, top), strict=True):
-            writer.writerow(map(_as_text, (name, *row)))
+            writer.writerow(map(spreadsheet_safe, (name, *row)))
             labels.append(row[0])
     output.parent.mkdir(parents=True, exist_ok=True)
     write_text(output, "\ufeff" + text.getvalue())  # Without the mark, Excel does not take it for UTF-8.
@@ -96,7 +96,7 @@ def _columns(table: epath.Path, backbone: Backbone, label: str) -> Columns | Non
     )
 
 
-def _as_text(cell: object) -> object:
+def spreadsheet_safe(cell: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(cell, str):
         return cell
