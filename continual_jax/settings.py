@@ -87,10 +87,11 @@ class BackboneConfig:
     )
     center: bool = setting(True, "identity: subtracts the mean of the stream's first samples.")
     width: int = setting(400, "mlp: units in each of the two layers.", least=1)
-    filters: int | None = setting(None, "patches: filters; none means 128, or 256 for colour.", least=1)
-    channels: int = setting(512, "patches: a cell with more features keeps this many components.", least=1)
-    patch_size: int = setting(6, "patches: a filter's side, at most half the image's.", least=2)
-    grid: int = setting(3, "patches: pooling cells along each side.", least=1)
+    layers: int | None = setting(None, "patches: none means 2 for colour and 1 for grey.", least=1, most=2)
+    filters: int | None = setting(None, "patches: the last layer's filters; none suits the images.", least=1)
+    channels: int = setting(512, "patches, one layer: the most components that a cell keeps.", least=1)
+    patch_size: int = setting(6, "patches, one layer: a filter's side, at most half the image's.", least=2)
+    grid: int = setting(3, "patches, one layer: pooling cells along each side.", least=1)
     mirror: bool = setting(False, "patches: averages with the mirror image. Suits photographs, not text.")
 
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.backbones import two_layers
+from continual_jax.backbones.pooling import pooling
 from continual_jax.devices import on_cpu
 from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
 from continual_jax.numerics import PyTree
@@ -14,12 +16,12 @@ from continual_jax.numerics.batching import map_in_chunks, map_rows
 from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import BackboneConfig
 
-# These four were tuned on validation data. Each is relative, so that the pixels' units have no effect.
+# These three were tuned on validation data. Each is relative, so that the pixels' units have no effect.
 _CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
 _WHITENING_FLOOR = 0.4  # Of the mean eigenvalue, likewise.
 _THRESHOLD = 1.0  # In standard deviations of the responses.
-_POOL_WIDTH = 0.5  # A pooling window's standard deviation, in cells.
 _FITTING_PATCHES = 50_000  # Hundreds for each row of their covariance.
+_LEAST_FOR_TWO = 16  # Pixels a side.
 _TINY = 1e-30
 
 
@@ -27,6 +29,8 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     """Draws the filters from `images`, `[N,H,W,C]`."""
     check_limit(images[0, ..., 0].size, MAX_PATCH_PIXELS, "pixels an image", "patches is for small images")
     rng = np.random.default_rng([seed, 3])
+    if _layers(images.shape[1:], config) == 2:
+        return two_layers.fit(images, config, rng)
     size = max(1, min(config.patch_size, *(side // 2 for side in images.shape[1:3])))
     windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
     count = config.filters or (128 if images.shape[3] == 1 else 256)
@@ -49,7 +53,7 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     filters /= np.sqrt((drawn.T * filters).sum(0)) + _TINY
     filters /= ((patches[:5000] - mean) @ filters).std() + _TINY
 
-    rows, columns = (_pooling(n, min(config.grid, n)) for n in windows.shape[1:3])
+    rows, columns = (pooling(n, min(config.grid, n)) for n in windows.shape[1:3])
     variables = {
         "floor": floor,
         # A filter that sums to 0 sees a patch without its mean.
@@ -67,13 +71,14 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     return variables
 
 
-def _pooling(positions: int, cells: int) -> np.ndarray:
-    """`[cells, positions]` Gaussian averaging weights. They overlap, so small shifts change little."""
-    centres = (np.arange(cells) + 0.5) * positions / cells - 0.5
-    weights = np.exp(
-        -0.5 * ((np.arange(positions) - centres[:, None]) * cells / positions / _POOL_WIDTH) ** 2
-    )
-    return weights / weights.sum(1, keepdims=True)
+def _layers(shape: tuple[int, ...], config: BackboneConfig) -> int:
+    one_layer = ("patch_size", "grid", "channels")
+    shaped = [name for name in one_layer if getattr(config, name) != getattr(BackboneConfig, name)]
+    small = min(shape[:2]) < _LEAST_FOR_TWO
+    if config.layers == 2 and (shaped or small):
+        cause = f"backbone.{shaped[0]} is for one" if shaped else f"two need {_LEAST_FOR_TWO} pixels a side"
+        raise ValueError(f"patches cannot have two layers here: {cause}")
+    return config.layers or (1 if shaped or small or shape[2] == 1 else 2)
 
 
 class Patches(NamedTuple):
@@ -82,6 +87,8 @@ class Patches(NamedTuple):
     mirror: bool
 
     def apply(self, variables: PyTree, images: jax.Array) -> jax.Array:
+        if "second" in variables:
+            return two_layers.features(variables, images)
         return _features(self.mirror, variables, images)
 
 

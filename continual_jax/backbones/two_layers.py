@@ -1,0 +1,191 @@
+"""Two layers of whitened patches, as in a convolutional kernel network (Mairal, 2016), fitted without labels.
+
+A layer squares the positive and the negative part of each filter's response, averages over Gaussian windows,
+and takes the cube root. The second layer covers only the left and the middle of an image and of its mirror
+image. The sum of those two ignores mirroring, and their difference tells left from right.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from continual_jax.backbones.pooling import pooling
+from continual_jax.devices import on_cpu
+from continual_jax.numerics import PyTree
+from continual_jax.numerics.batching import map_in_chunks, map_rows
+from continual_jax.numerics.linalg import dot_products, matmul
+from continual_jax.settings import BackboneConfig
+
+# All of these were tuned on validation data. Pairs are for the first layer and the second.
+_SIZES, _WHITENING_FLOORS, _KMEANS_ROUNDS = (4, 2), (0.1, 1.0), (5, 2)
+_CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
+_FILTERS = 2048
+# A map of 11 × 11 cells lies between the layers. The last has 2 × 3, and its left two reach over this share.
+_CELLS, _LAST_CELLS, _LEFT = 11, (2, 3), 0.7
+# The first layer's filters, its channels, and the last one's channels, for each filter of the last.
+_FIRST_FILTERS, _FIRST_CHANNELS, _LAST_CHANNELS = 1 / 8, 1 / 16, 9 / 16
+# The difference's share of the channels: for photographs, and for text or anything else that faces one way.
+_UNORIENTED_SHARE, _ORIENTED_SHARE = 1 / 24, 1 / 2
+# Images face one way if the mean difference's χ² for each degree of freedom is past this, and not about 1.
+_ORIENTED = 3.0
+_FITTING_PATCHES = 30_000
+_TINY = 1e-12
+
+
+def fit(images: np.ndarray, config: BackboneConfig, rng: np.random.Generator) -> PyTree:
+    """Fits both layers on `images`, `[N,H,W,C]`."""
+    count, views = config.filters or _FILTERS, np.concatenate([images, images[:, :, ::-1]], dtype=np.float32)
+    patches = _sample(views, _SIZES[0], rng)
+    if not (contrast := patches.var(1).mean()):
+        raise ValueError("the patches backbone cannot be fitted: the stream's first images are blank")
+    floor = np.float32(_CONTRAST_FLOOR * contrast)
+    first = _filters(np.asarray(_normalised(patches, floor)), _share(count, _FIRST_FILTERS), 0, rng)
+    first["floor"] = floor
+    cells = map_rows(functools.partial(_each, _first_cells, first), views, 128)
+    flat = cells.reshape(-1, cells.shape[-1])[::3]
+    first["basis"] = _components(flat - flat.mean(0), _share(count, _FIRST_CHANNELS), rng)[0]
+    maps = np.asarray(matmul(cells, first["basis"]))
+
+    second = _filters(_sample(maps, _SIZES[1], rng), count, 1, rng)
+    plain, mirrored = np.split(map_rows(functools.partial(_each, _last_cells, second), maps, 128), 2)
+    sums, differences = (both.reshape(-1, both.shape[-1]) for both in (plain + mirrored, plain - mirrored))
+    channels = _share(count, _LAST_CHANNELS)
+    basis, deviations = _components(sums - sums.mean(0), channels, rng)
+    oriented = _faces_one_way((differences @ basis[:, :16]).reshape(len(images), -1))
+    odd = 0 if config.mirror else _share(channels, _ORIENTED_SHARE if oriented else _UNORIENTED_SHARE)
+    for name, kept in {"even": channels - odd, "odd": odd}.items():
+        if kept:
+            # The classifier scales each column by its range. The rotation keeps that from undoing this
+            # whitening, which goes half way.
+            rotation = np.linalg.qr(rng.standard_normal((kept, kept), np.float32))[0]
+            second[name] = (basis / np.sqrt(deviations))[:, :kept] @ rotation
+    return jax.tree.map(lambda array: np.asarray(array, np.float32), {"first": first, "second": second})
+
+
+def _share(count: int, share: float) -> int:
+    return max(2, round(count * share))
+
+
+def _sample(maps: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    windows = np.lib.stride_tricks.sliding_window_view(maps, (size, size), axis=(1, 2))
+    count = min(_FITTING_PATCHES, 4 * int(np.prod(windows.shape[:3])))
+    chosen = tuple(rng.integers(n, size=count) for n in windows.shape[:3])
+    return windows[chosen].transpose(0, 2, 3, 1).reshape(count, -1)
+
+
+def _filters(patches: np.ndarray, count: int, layer: int, rng: np.random.Generator) -> PyTree:
+    """Spherical k-means, up to sign, on whitened patches. The responses get a deviation of 1."""
+    mean = patches.mean(0)
+    patches = patches - mean
+    values, vectors = np.linalg.eigh(np.float64(patches.T @ patches) / len(patches))
+    whitening = np.asarray(
+        vectors / np.sqrt(values + _WHITENING_FLOORS[layer] * values.mean() + _TINY), np.float32
+    )
+    white = patches @ whitening
+    lengths = np.linalg.norm(white, axis=1).astype(np.float64) + _TINY
+    # Drawing by length keeps blank background out of the filters.
+    centres = white[rng.choice(len(white), count, p=lengths / lengths.sum())]
+    for _ in range(_KMEANS_ROUNDS[layer]):
+        centres = _kmeans_round(white, centres)
+    filters = whitening @ np.asarray(_unit(centres)).T
+    filters /= (patches[:3000] @ filters).std() + _TINY
+    return {"filters": filters, "offsets": mean @ filters}
+
+
+def _unit(rows: jax.Array) -> jax.Array:
+    return rows * jax.lax.rsqrt((rows**2).sum(1, keepdims=True) + _TINY)
+
+
+@jax.jit
+def _kmeans_round(points: jax.Array, centres: jax.Array) -> jax.Array:
+    centres = _unit(centres)
+    nearest = abs(dot_products(points, centres)).argmax(1)
+    lengths = (points * centres[nearest]).sum(1, keepdims=True)
+    return centres + jax.ops.segment_sum(points * lengths, nearest, len(centres))
+
+
+def _components(rows: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The principal axes of centred `rows`, and their deviations. Random axes make up for too few rows."""
+    count, wide = min(count, rows.shape[1]), len(rows) < rows.shape[1]
+    values, vectors = scipy.linalg.eigh(rows @ rows.T if wide else rows.T @ rows, driver="evd")
+    found = min(count, (values > 1e-6 * values[-1]).sum())
+    values, vectors = values[::-1][:found], vectors[:, ::-1][:, :found]
+    axes = rows.T @ vectors / np.sqrt(values) if wide else vectors
+    others = rng.standard_normal((len(axes), count - found), np.float32) / len(axes) ** 0.5
+    deviations = np.sqrt(np.append(values, np.full(count - found, values[-1] if found else 1)) / len(rows))
+    return np.c_[axes, others - axes @ (axes.T @ others)], deviations
+
+
+def _faces_one_way(differences: np.ndarray) -> bool:
+    """Whether the images differ from their mirror images on average. Too few to tell are taken to."""
+    if len(differences) < 64:
+        return True
+    axes, singular, _ = np.linalg.svd(differences, full_matrices=False)
+    kept = axes[:, : len(differences) // 8][:, singular[: len(differences) // 8] > 1e-4 * singular[0]]
+    return bool((kept.sum(0) ** 2).sum() > _ORIENTED * kept.shape[1])
+
+
+def _windows(cells: jax.Array, size: int) -> jax.Array:
+    """`[H,W,C]` -> each position's patch."""
+    height, width = (side - size + 1 for side in cells.shape[:2])
+    return jnp.concatenate(
+        [cells[i : i + height, j : j + width] for i in range(size) for j in range(size)], 2
+    )
+
+
+def _normalised(patches: jax.Array, floor: jax.Array) -> jax.Array:
+    patches = patches - patches.mean(-1, keepdims=True)
+    return patches * jax.lax.rsqrt((patches**2).mean(-1, keepdims=True) + floor)
+
+
+def _layer(variables: PyTree, patches: jax.Array, pool: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    responses = matmul(patches.reshape(-1, patches.shape[-1]), variables["filters"]) - variables["offsets"]
+    energies = jnp.concatenate([pool(jnp.maximum(side, 0) ** 2) for side in (responses, -responses)], -1)
+    return jnp.exp(jnp.log(energies + _TINY) / 3)
+
+
+def _first_cells(variables: PyTree, image: jax.Array) -> jax.Array:
+    patches = _normalised(_windows(image, _SIZES[0]), variables["floor"])
+    rows, columns = (pooling(n, min(_CELLS, max(2, (n + 1) // 2))) for n in patches.shape[:2])
+
+    def pool(values: jax.Array) -> jax.Array:
+        values = matmul(rows, values.reshape(len(patches), -1)).reshape(len(rows), patches.shape[1], -1)
+        return jnp.einsum("jw,iwf->ijf", columns, values, precision="highest")
+
+    return _layer(variables, patches, pool)
+
+
+def _last_cells(variables: PyTree, cells: jax.Array) -> jax.Array:
+    patches = _windows(cells, _SIZES[1])
+    rows, columns = (pooling(n, count) for n, count in zip(patches.shape, _LAST_CELLS, strict=False))
+    columns = columns[:2, : max(1, round(_LEFT * patches.shape[1]))]
+    weights = np.kron(rows, columns / columns.sum(1, keepdims=True))
+    return _layer(variables, patches[:, : columns.shape[1]], functools.partial(matmul, weights))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _each(function: Callable, variables: PyTree, inputs: jax.Array) -> jax.Array:
+    # One image's responses fit a CPU's cache.
+    return map_in_chunks(functools.partial(function, variables), inputs, 1 if on_cpu() else 256)
+
+
+def _both_layers(variables: PyTree, image: jax.Array) -> jax.Array:
+    first = variables["first"]
+    return _last_cells(variables["second"], matmul(_first_cells(first, image), first["basis"]))
+
+
+@jax.jit
+def features(variables: PyTree, images: jax.Array) -> jax.Array:
+    """`[N,H,W,C]` images -> `[N,D]` features."""
+    plain, mirrored = jnp.split(
+        _each(_both_layers, variables, jnp.concatenate([images, images[:, :, ::-1]])), 2
+    )
+    parts = {"even": plain + mirrored, "odd": plain - mirrored}
+    bases = variables["second"]
+    return jnp.concatenate([matmul(parts[k], bases[k]) for k in parts if k in bases], 2).reshape(
+        len(images), -1
+    )
