@@ -71,14 +71,15 @@ def run(
                 with checkpoints.saving():
                     save_model(model, store, {PROTOCOL: dataclasses.asdict(tally)})
 
+        x, y = next(_after(0, read_in_order(dataset, config)))
+        if isinstance(x, Rows) and not model:
+            on_note(experiment.describe_columns(x.columns))
+        start = model or Model.start(method, config, Batch(x[:1], y[:1], np.ones(1, np.float32)))
         with deferred_signals():
             try:
-                for x, y in _after(tally.done, read_in_order(dataset, config)):
+                for x, y in _after(tally.done, read_in_order(dataset, config, view=start.backbone.view)):
                     on_progress(tally.done, tally.samples)
-                    started, fresh = time.monotonic(), model is None
-                    if fresh and isinstance(x, Rows):
-                        on_note(experiment.describe_columns(x.columns))
-                    before = model or Model.start(method, config, Batch(x[:1], y[:1], np.ones(1, np.float32)))
+                    started, fresh, before = time.monotonic(), model is None, model or start
                     answers, model = prequential.test_then_train(before, x, y, fresh)
                     tally.add(answers == model.class_numbers(y), time.monotonic() - started)
                     if checkpoints.due:

@@ -15,6 +15,7 @@ from continual_jax.anytime import Batch
 from continual_jax.backbones import Backbone, adapters
 from continual_jax.backbones.extraction import host_features
 from continual_jax.backbones.vision import RECIPES
+from continual_jax.data import in_batches
 from continual_jax.devices import library_settings, on_cpu
 from continual_jax.limits import SMALL_SIDE
 from continual_jax.nn.optimise import check_finite
@@ -24,13 +25,15 @@ from gkde_jax.loss import kde_loss
 from gkde_jax.ridge.regression import unit_rows
 
 # These were tuned on validation data.
-_RANK, _BATCH, _PEAK_RATE, _BANDWIDTH = 8, 32, 1e-3, 0.1**0.5
+_RANK, _BATCH, _BANDWIDTH = 8, 32, 0.1**0.5
+# The peak learning rate, times the root of the steps. At a fixed rate, a long pass forgets other classes.
+_RATE = 2.4e-3
 # The embeddings that a class keeps, and how many of them the frozen network gives at the start.
 _RING, _SEEDS = 32, 8
 # With less than this, adapting gains nothing, or forgets what tells other classes apart.
 _LEAST_CLASSES, _LEAST_A_CLASS, _LEAST_SAMPLES = 4, 8, 256
-# With this much, small images do as well at a recipe's `small_side` as they would frozen at 224 px.
-_RICH_CLASSES, _RICH_SAMPLES = 10, 3000
+# Labels are clean if nearest neighbours share them this often. Otherwise each needs its neighbours' votes.
+_CLEAN, _VOTERS, _LEAST_VOTES = 0.75, 7, 4
 # On a CPU, parts of a batch stay in cache, and threads keep the cores busy.
 _CPU_PART = 8
 
@@ -67,7 +70,7 @@ class KDEAdaptation:
         self.weights = examples.weights / examples.weights.mean()
         self.steps = len(self.classes) // _BATCH
         self.order = np.random.default_rng([seed, 5]).permutation(len(self.classes))
-        self.rates = optax.cosine_onecycle_schedule(self.steps, _PEAK_RATE)
+        self.rates = optax.cosine_onecycle_schedule(self.steps, _RATE / self.steps**0.5)
 
     def adapters(self, state: State | None) -> PyTree:
         if state is None:
@@ -105,20 +108,36 @@ class KDEAdaptation:
             *in_threads(work, list(rows.reshape(-1, _CPU_PART if on_cpu() else _BATCH))), strict=True
         )
         ring = state.ring.including(rows, self.classes[rows], np.concatenate(z))
-        return State(*_descend(state.params, state.optimiser, gradients, np.float32(self.rates(step))), ring)
+        params, moments = _descend(state.params, state.optimiser, gradients, np.float32(self.rates(step)))
+        return State(params, moments, ring)
 
 
 def plan(backbone: Backbone, examples: Batch, seed: int) -> KDEAdaptation | None:
     """None if the examples are too few to help."""
-    sizes = np.unique(examples.y, return_counts=True)[1]
-    classes = (sizes >= _LEAST_A_CLASS).sum()
-    if classes < _LEAST_CLASSES or sizes[sizes >= _LEAST_A_CLASS].sum() < _LEAST_SAMPLES:
+    if not _are_enough(examples.y):
         return None
-    small = RECIPES[backbone.config.name].small_side
-    rich = classes >= _RICH_CLASSES and sizes.sum() >= _RICH_SAMPLES
-    if small and rich and not backbone.config.image_size and max(backbone.shape[:2]) <= SMALL_SIDE:
-        backbone = backbone.revised(side=small)
-    return KDEAdaptation(backbone, examples, seed)
+    side, smaller = RECIPES[backbone.config.name].small_side, backbone
+    if side and not backbone.config.image_size and max(backbone.shape[:2]) <= SMALL_SIDE:
+        smaller = backbone.revised(side=side)
+    some = examples.take(np.random.default_rng(seed).permutation(len(examples.y))[:_LEAST_SAMPLES])
+    if (_neighbours_labels(smaller, some, 1) == some.y[:, None]).mean() >= _CLEAN:
+        return KDEAdaptation(smaller, examples, seed)
+    # Wrong labels would spoil the features, and nothing would make up for a smaller side.
+    votes = (_neighbours_labels(backbone, examples, _VOTERS) == examples.y[:, None]).sum(1)
+    trusted = examples.take(np.flatnonzero(votes >= _LEAST_VOTES))
+    return KDEAdaptation(backbone, trusted, seed) if _are_enough(trusted.y) else None
+
+
+def _are_enough(labels: np.ndarray) -> bool:
+    sizes = np.unique(labels, return_counts=True)[1]
+    sizes = sizes[sizes >= _LEAST_A_CLASS]
+    return len(sizes) >= _LEAST_CLASSES and sizes.sum() >= _LEAST_SAMPLES
+
+
+def _neighbours_labels(backbone: Backbone, examples: Batch, count: int) -> np.ndarray:
+    """`[N,count]`, by the cosine of the frozen features."""
+    z = unit_rows(host_features(backbone, in_batches(examples.x)))
+    return examples.y[np.argpartition(3 * np.eye(len(z), dtype=np.float32) - z @ z.T, count)[:, :count]]
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -142,7 +142,7 @@ class ODDL(RidgeMethod[ODDLState]):
         return self._refits_through(ahead.changes, count), ahead
 
     def learn_noted(self, state: ODDLState, count: int, notes: Any) -> ODDLState | None:
-        routed, router = notes.at_refit or (0, None)
+        routed, router = notes.at_refit or (0, notes.router)
         # Past a block, `retired` has no room for all that it should hold.
         if not routed == count <= BLOCK or len(router.prototypes.mass) != len(state.router.prototypes.mass):
             return None

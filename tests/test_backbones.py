@@ -33,6 +33,57 @@ def test_patch_features_match_float64():
     np.testing.assert_allclose(features(backbone, PIXELS[:1])[0], expected.ravel(), atol=2e-3)
 
 
+COLOUR = np.random.default_rng(0).integers(256, size=(80, 16, 19, 3), dtype=np.uint8)
+
+
+def gaussian_windows(positions, cells):
+    offsets = (np.arange(positions) + 0.5) * cells / positions - np.arange(cells)[:, None] - 0.5
+    return np.exp(-2 * offsets**2)
+
+
+def pooled_energies(responses, rows, columns):
+    energies = np.maximum(np.concatenate([responses, -responses], 2), 0) ** 2
+    rows, columns = (weights / weights.sum(1, keepdims=True) for weights in (rows, columns))
+    return np.cbrt(np.einsum("ih,jw,hwf->ijf", rows, columns, energies))
+
+
+def test_two_layers_match_float64():
+    backbone = fitted(COLOUR)
+    first, second = (backbone.record["patches"][name] for name in ("first", "second"))
+
+    def encode(image):
+        patches = np.array([[image[i : i + 4, j : j + 4].ravel() for j in range(16)] for i in range(13)])
+        patches = (patches - patches.mean(2)[..., None]) / np.sqrt(patches.var(2)[..., None] + first["floor"])
+        responses = patches @ first["filters"] - first["offsets"]
+        cells = pooled_energies(responses, gaussian_windows(13, 7), gaussian_windows(16, 8)) @ first["basis"]
+        patches = np.array([[cells[i : i + 2, j : j + 2].ravel() for j in range(5)] for i in range(6)])
+        responses = patches @ second["filters"] - second["offsets"]
+        return pooled_energies(responses, gaussian_windows(6, 2), gaussian_windows(7, 3)[:2, :5])
+
+    plain, mirrored = encode(COLOUR[0] / 255), encode(COLOUR[0, :, ::-1] / 255)
+    expected = np.concatenate([(plain + mirrored) @ second["even"], (plain - mirrored) @ second["odd"]], 2)
+    np.testing.assert_allclose(features(backbone, COLOUR[:1])[0], expected.ravel(), atol=2e-3)
+
+
+def test_two_layers_tell_left_from_right_most_where_images_face_one_way():
+    facing = COLOUR // 4
+    facing[:, :, :5] += 150
+    both_ways = np.concatenate([facing[:40], facing[40:, :, ::-1]])
+    backbones = [fitted(x) for x in (facing, both_ways)]
+    assert [backbone.record["patches"]["second"]["odd"].shape[1] for backbone in backbones] == [4, 2]
+    z = features(backbones[1], both_ways)
+    assert ((z - z.mean(0)) @ (z[:20].mean(0) - z[40:60].mean(0)) > 0).tolist() == [True] * 40 + [False] * 40
+    alike = extractor(both_ways, mirror=True)
+    np.testing.assert_allclose(alike(facing), alike(facing[:, :, ::-1]), atol=1e-4)
+
+
+def test_one_image_is_enough_for_two_layers_and_one_layers_settings_keep_one():
+    assert np.isfinite(extractor(COLOUR[:1])(COLOUR)).all()
+    assert "second" not in fitted(COLOUR, grid=2).record["patches"]
+    with pytest.raises(ValueError, match=r"backbone\.grid is for one"):
+        fitted(COLOUR, grid=2, layers=2)
+
+
 def test_mirroring_makes_left_and_right_alike():
     plain, mirrored = extractor(PIXELS), extractor(PIXELS, mirror=True, channels=8)
     np.testing.assert_allclose(mirrored(PIXELS), mirrored(PIXELS[:, :, ::-1]), atol=1e-5)

@@ -69,7 +69,10 @@ def pytorch_features(name, side):
 
 
 def assert_close(name, side, expected):
-    got = backbone(name, images(side), image_size=side)(images(side))
+    fitted = Backbone.fit(Config(backbone=BackboneConfig(name, image_size=side)), images(side))
+    # Without a side, as in format 1, positions are resized as each publisher's own library does it.
+    record = {key: value for key, value in fitted.record.items() if key != "side"}
+    got = host_features(Backbone.restore(fitted.config, fitted.shape, record, None), [images(side)])
     assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(expected)
 
 
@@ -82,6 +85,17 @@ def test_features_match_the_recorded_reference(name, side):
 @pytest.mark.parametrize(("name", "side"), CASES + FULL_SIZE)
 def test_features_match_pytorch(name, side):
     assert_close(name, side, pytorch_features(name, side))
+
+
+def test_new_models_shrink_position_embeddings_as_pillow_does():
+    fitted = Backbone.fit(Config(backbone=BackboneConfig("dinov2_small", image_size=112)), images(32))
+    grid = load_file(usual_weights("dinov2_small"))["embeddings.position_embeddings"][0, 1:, 0].reshape(
+        37, 37
+    )
+    expected = np.ravel(Image.fromarray(grid).resize((8, 8), Image.Resampling.BICUBIC))
+    np.testing.assert_allclose(
+        fitted.variables["params"]["network"]["pos_embed"][0, 1:, 0], expected, atol=1e-5
+    )
 
 
 def usual_weights(name):

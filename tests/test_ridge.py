@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from scipy.spatial.distance import cdist
 from continual_jax.data import Dataset
 from continual_jax.numerics.batching import pad_rows
 from continual_jax.numerics.moments import Groups, Ranges
+from continual_jax.scores import Scores, class_table
 from continual_jax.storage.models import model_parts
 from gkde_jax import GKDE, GKDEConfig, PoolConfig, kde_log_density
 from gkde_jax.ridge import summary as summaries
@@ -226,3 +229,14 @@ def test_duplicates(variant):
     x, y = np.repeat(np.eye(12)[:3], 100, 0), np.repeat(np.arange(3), 100)
     data = Dataset(x, y, x, y)
     assert accuracy(trained(variant, data, [[0], [1, 2]]), data) == 1
+
+
+def test_uneven_components_take_no_more_memory_than_their_logits():
+    logits = np.random.default_rng(0).standard_normal((50, 2000), np.float32)
+    classes = class_table([*np.arange(200)[:, None], np.arange(200, 2000)])
+    tracemalloc.start()
+    predicted = Scores.from_logits(logits, classes).predict()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert predicted.tolist() == logits.argmax(1).tolist()
+    assert peak < 10 * logits.nbytes

@@ -10,13 +10,12 @@ from oddl_jax import ODDLClassifier
 
 LAST_ROW_ONLY = {"stream.evaluations": 1}
 VALIDATION = {"stream.validation": 0.2}
-_PHOTOS = {"backbone.filters": 512, "backbone.mirror": True}
 _PERMUTED = {"stream.scenario": "permuted", "stream.num_tasks": 10, "stream.samples_per_task": 1000}
 #: Each benchmark's file, settings and number of seeds.
 BENCHMARKS = {
     "Split MNIST": ("mnist.npz", {}, 3),
-    "Split CIFAR-10": ("cifar10.npz", _PHOTOS, 1),
-    "Split CIFAR-100": ("cifar100.npz", _PHOTOS | {"stream.num_tasks": 10}, 1),
+    "Split CIFAR-10": ("cifar10.npz", {}, 1),
+    "Split CIFAR-100": ("cifar100.npz", {"stream.num_tasks": 10}, 1),
     "Permuted MNIST": ("mnist.npz", _PERMUTED, 3),
     "CIFAR-10 features": ("cifar10_resnet18.npz", {}, 3),
     "CIFAR-100 features": ("cifar100_dinov2s.npz", {"stream.num_tasks": 10}, 3),

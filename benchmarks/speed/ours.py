@@ -95,7 +95,7 @@ def learn_features(*shape: int) -> Work:
 
 def patches(count: int, side: int, channels: int) -> Work:
     x = inputs.images(count, side, channels)
-    backbone = Backbone.fit(Config.create(overrides={"backbone.name": "patches"}), x)
+    backbone = Backbone.fit(Config.create(overrides={"backbone.name": "patches", "backbone.layers": 1}), x)
     return lambda: host_features(backbone, [x])
 
 

@@ -18,7 +18,7 @@ class Recipe(NamedTuple):
     """A network, and its usual weights: their conventions, and their place on the Hugging Face hub.
 
     `weights_hash` is given where publishers differ in their conventions, so that others need their config.
-    `small_side` is enough for small images, once the network is well adapted to them.
+    `small_side` is enough for small images, once the network is adapted to them.
     """
 
     network: nn.Module
@@ -56,14 +56,14 @@ RECIPES = {
         Conventions(*_IMAGENET, 0.875),
         "facebook/dinov2-small",
         "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-        small_side=112,
+        small_side=140,
     ),
     "dinov2_base": Recipe(
         ViT(768, 14, layer_scale=True),
         Conventions(*_IMAGENET, 0.875),
         "facebook/dinov2-base",
         "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
-        small_side=112,
+        small_side=140,
     ),
 }
 

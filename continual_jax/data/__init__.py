@@ -1,7 +1,7 @@
 """Data sets: the built-in digits, `.npz` files, tables, image folders and TensorFlow Datasets."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -81,11 +81,12 @@ def load_for_run(name: str, config: Config, manifest: dict[str, Any] | None = No
 
 
 def read_in_order(
-    name: str, config: Config, manifest: dict[str, Any] | None = None
+    name: str, config: Config, manifest: dict[str, Any] | None = None, view: Callable = lambda x: x
 ) -> Iterator[tuple[np.ndarray | Rows, np.ndarray]]:
     """Yields the training inputs and labels in their own order, with no hold-out, a chunk at a time.
 
     `Model.create` and `Model.teach` take the inputs. A table is never held whole, so it may be of any length.
+    `view` is a backbone's.
     """
     path, reading = epath.Path(name).expanduser(), _reading(config, manifest)
     if config.stream.task_ids not in ("", NONE) and not path.is_dir():
@@ -100,7 +101,7 @@ def read_in_order(
         parts = [(data.x_train, data.y_train)]
     for x, y in parts:
         start = 0
-        for batch in [x] if isinstance(x, Rows) else in_batches(x):
+        for batch in [x] if isinstance(x, Rows) else in_batches(view(x)):
             yield batch, y[start : (start := start + len(batch))]
 
 

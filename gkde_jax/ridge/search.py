@@ -22,6 +22,9 @@ _TEMPERATURES = 0.25, 64.0
 _REAL_ODDS = 1.3
 # With fewer samples a feature, the covariance's small eigenvalues are noise, which the probes do not show.
 _SAMPLES_TO_UNSHRINK = 5
+# Past this, distances are so alike that a narrower kernel did better on validation data. With many classes
+# the probes keep too few anchors of each to show that.
+_MANY_FEATURES = 1024
 # A candidate must lower the loss by this many standard errors, over the held-out anchors.
 _SIGNIFICANT = 1.0
 # And by this share, or a third of it further along a ladder.
@@ -60,7 +63,8 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     """Searches over each setting that `config` leaves open."""
     given = {name: value for name in Choice._fields if (value := getattr(config, name, None)) is not None}
     samples = jax.device_get(summary.groups.mass).sum() / len(summary.scatter)
-    start = Choice(shrinkage=0.3 if samples > 2 else 0.8, ridge=_RIDGES[config.kernel][0])._replace(**given)
+    sharpness = 2.0 if samples > 2 and len(summary.scatter) > _MANY_FEATURES else 1.0
+    start = Choice(0.3 if samples > 2 else 0.8, sharpness, _RIDGES[config.kernel][0])._replace(**given)
     if (probes := make_probes(summary, anchors)) is None:
         return start
     attempt, coarseness = _trials(summary, probes, config.laplace)
