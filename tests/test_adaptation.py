@@ -21,8 +21,7 @@ from continual_jax.backbones.weights import locate_weights
 from continual_jax.data import Dataset
 from continual_jax.run.signals import Interrupted
 from continual_jax.storage.store import Store
-from gkde_jax import GKDE, GKDEClassifier, GKDEConfig
-from gkde_jax.adaptation import plan
+from gkde_jax import GKDE, GKDEClassifier, GKDEConfig, adaptation
 from oddl_jax import ODDLClassifier
 
 X, Y = load_digits(return_X_y=True)
@@ -38,6 +37,7 @@ def settings(tmp_path_factory):
         patch.setitem(
             RECIPES, "dinov2_small", recipe._replace(network=recipe.network.clone(depth=2), small_side=28)
         )
+        patch.setattr(adaptation, "_CLEAN", 0)  # So shallow a network tells digits apart too poorly.
         yield {"backbone.name": "dinov2_small", "backbone.weights": str(path), "backbone.adapt_samples": 320}
 
 
@@ -91,14 +91,20 @@ def test_adapters_are_saved_and_exported_and_stay_as_classes_are_added(adapted, 
     assert later.model_.backbone.fingerprint == adapted.model_.backbone.fingerprint
 
 
-def test_wrong_labels_are_left_out(settings):
-    config = GKDEConfig.create(overrides=settings | {"backbone.image_size": 28})
-    backbone, weights = Backbone.fit(config, X), np.ones(1200)
-    noisy = np.where(np.arange(1200) % 3, Y[:1200], Y[500:1700])
-    adaptation = plan(backbone, Batch(X[:1200], noisy, weights), 0)
-    truth = {image.tobytes(): label for image, label in zip(X, Y, strict=True)}
-    assert np.mean([truth[image.tobytes()] for image in adaptation.x] == adaptation.classes) > 0.97
-    assert plan(backbone, Batch(X[:1200], Y[500:1700], weights), 0) is None
+def test_wrong_labels_are_left_out(settings, monkeypatch):
+    monkeypatch.setattr(adaptation, "_CLEAN", 0.75)
+    rng, truth = np.random.default_rng(0), np.arange(600) % 5
+    x = X[truth] + rng.integers(8, size=(600, 8, 8, 1), dtype=np.uint8)
+    backbone = Backbone.fit(GKDEConfig.create(overrides=settings | {"backbone.image_size": 28}), x)
+
+    def planned(noise):
+        y = np.where(rng.random(600) < noise, rng.integers(5, size=600), truth)
+        return adaptation.plan(backbone, Batch(x, y, np.ones(600)), 0)
+
+    assert len(planned(0).x) == 600
+    kept = planned(0.3)
+    assert np.mean(cdist(kept.x.reshape(-1, 64), X[:5].reshape(-1, 64)).argmin(1) == kept.classes) > 0.98
+    assert planned(1) is None
 
 
 @pytest.mark.parametrize("labels", [Y[:400] % 2, np.arange(400) // 5, Y[:100]], ids=["two", "five", "few"])

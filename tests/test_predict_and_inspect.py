@@ -14,7 +14,7 @@ from PIL import Image
 from continual_jax.run.answers import compare, label_column
 from continual_jax.run.predictions import write_predictions
 from continual_jax.storage.store import Store
-from continual_launch.inspect_model import print_model
+from continual_launch.description import print_model
 from gkde_jax import GKDEClassifier
 
 DATA = blobs()

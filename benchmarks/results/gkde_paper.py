@@ -40,7 +40,8 @@ def gkde_accuracy(lab: Lab) -> str:
             claims.append(Claim(f"{benchmark}, {network}", published, full, whole, reduced))
             tasks = {"stream.num_tasks": full.config.stream.num_tasks}
             for method, title in [("gkde", "default"), *((m, METHODS[m]) for m in ("ranpac", "slda", "ncm"))]:
-                ours[f"{title}, frozen"] = lab.seeds(Run(method, dataset).but(frozen, tasks), 1)
+                unadapted = {"backbone.adapt": False} if method == "gkde" else {}
+                ours[f"{title}, frozen"] = lab.seeds(Run(method, dataset).but(frozen, tasks, unadapted), 1)
             rows += [
                 [benchmark, f"`{large if records is whole else small}`", title, *run_cells(records)]
                 for title, records in ours.items()

@@ -16,7 +16,7 @@ import scipy.linalg
 
 from continual_jax.backbones.pooling import pooling
 from continual_jax.devices import on_cpu
-from continual_jax.numerics import Array, PyTree
+from continual_jax.numerics import PyTree
 from continual_jax.numerics.batching import map_in_chunks, map_rows
 from continual_jax.numerics.linalg import dot_products, matmul
 from continual_jax.settings import BackboneConfig
@@ -138,7 +138,7 @@ def _windows(cells: jax.Array, size: int) -> jax.Array:
     )
 
 
-def _normalised(patches: Array, floor: Any) -> jax.Array:
+def _normalised(patches: Any, floor: Any) -> jax.Array:
     patches = patches - patches.mean(-1, keepdims=True)
     return patches * jax.lax.rsqrt((patches**2).mean(-1, keepdims=True) + floor)
 
