@@ -30,7 +30,7 @@ _RANK, _BATCH, _BANDWIDTH = 8, 32, 0.1**0.5
 _RATE = 2.4e-3
 # The embeddings that a class keeps, and how many of them the frozen network gives at the start.
 _RING, _SEEDS = 32, 8
-# With less than this, adapting gains nothing, or forgets what tells other classes apart.
+# The least data on which adapting was shown to help later classes.
 _LEAST_CLASSES, _LEAST_A_CLASS, _LEAST_SAMPLES = 4, 8, 256
 # Labels are clean if nearest neighbours share them this often. Otherwise each needs its neighbours' votes.
 _CLEAN, _VOTERS, _LEAST_VOTES = 0.75, 7, 4

@@ -92,7 +92,8 @@ def defaults(lab: Lab) -> str:
     rows = []
     for benchmark, (*_, seeds) in BENCHMARKS.items():
         records = [default_records(lab, benchmark, method) for method in METHODS]
-        rows.append([benchmark, seeds, *(f"{percent(r)} ({number(r, 'seconds', '.0f')} s)" for r in records)])
+        cells = (percent(r) + f" ({number(r, 'seconds', '.0f')} s)" * bool(r) for r in records)
+        rows.append([benchmark, seeds, *cells])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 
 

@@ -52,7 +52,9 @@ class Adapting:
 
         adapted = model.adapted(int(starts[-1]), read, drive)
         if model.adaptation_size and adapted is model:
-            self.on_note("The backbone stays as it is: there are too few classes or images to adapt it on.")
+            self.on_note(
+                "The backbone stays as it is: adapting needs more classes or clearly labelled images."
+            )
         return adapted
 
     def _train(self, adaptation: Adaptation, identity: str) -> PyTree:
