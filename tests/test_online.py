@@ -15,6 +15,8 @@ from oddl_jax import ODDLClassifier
 DATA = blobs(size=400, test_size=50)
 X, Y = DATA.x_train, DATA.y_train
 HARD = blobs(size=100, spread=0.6)
+#: With this there is no refit from 490 samples to 590.
+NO_REFIT = {"pool.refit_growth": 0.25}
 DEFAULTS = pytest.mark.parametrize("variant", ["gkde", "oddl"])
 
 
@@ -37,7 +39,7 @@ def test_refits_come_by_count_and_stay_within_reach():
 
 def test_appended_samples_match_a_float64_regression():
     x, y = HARD.x_train, HARD.y_train
-    model = GKDEClassifier(config={"pool.balance": 0.0, "pool.spheres": 0.0}).fit(x[:490], y[:490])
+    model = GKDEClassifier(config=NO_REFIT | {"pool.balance": 0.0, "pool.spheres": 0.0}).fit(x[:490], y[:490])
     fit = model.model_.follower.fit
     for start in range(490, 554, 8):
         model.partial_fit(x[start : start + 8], y[start : start + 8])
@@ -98,6 +100,7 @@ def test_a_sample_counts_at_once_and_refits_are_rare(variant, monkeypatch):
 @DEFAULTS
 def test_the_latest_class_is_not_favoured(variant):
     order, model = np.argsort(HARD.y_train, kind="stable"), classifier(variant)
+    model.set_params(config=model.config | NO_REFIT)
     for rows in np.split(order[:590], 59):  # Just short of a refit.
         model.partial_fit(HARD.x_train[rows], HARD.y_train[rows])
     assert (model.model_.on_schedule.waiting.y == 5).sum() == 90
