@@ -24,7 +24,7 @@ from continual_jax.numerics.batching import in_threads
 from gkde_jax.loss import kde_loss
 from gkde_jax.ridge.regression import unit_rows
 
-# These were tuned on validation data.
+# The adapters' rank, the images in a step, and h for embeddings of unit length.
 _RANK, _BATCH, _BANDWIDTH = 8, 32, 0.1**0.5
 # The peak learning rate, times the root of the steps. At a fixed rate, a long pass forgets other classes.
 _RATE = 2.4e-3

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from continual_jax.text import printable
+
 
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     table = Table(*(Column(_plain(header), overflow="fold") for header in headers))
@@ -17,4 +19,4 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
 
 def _plain(cell: Any) -> Text:
     """Neither Rich's markup nor a terminal's control codes take effect."""
-    return Text("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(cell)))
+    return Text(printable(str(cell)))

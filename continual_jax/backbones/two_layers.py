@@ -21,7 +21,7 @@ from continual_jax.numerics.batching import map_in_chunks, map_rows
 from continual_jax.numerics.linalg import dot_products, matmul
 from continual_jax.settings import BackboneConfig
 
-# All of these were tuned on validation data. Pairs are for the first layer and the second.
+# Sizes, widths and floors were compared on validation data. Pairs are for the first layer and the second.
 _SIZES, _WHITENING_FLOORS, _KMEANS_ROUNDS = (4, 2), (0.1, 1.0), (5, 2)
 _CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
 _FILTERS = 2048

@@ -17,6 +17,7 @@ from continual_jax.experiment import RESULTS, completed
 from continual_jax.settings import Config
 from continual_jax.storage.store import Store
 from continual_jax.stream_experiment import PROTOCOL
+from continual_jax.text import printable
 
 SEEDS = ("seed", "stream.order_seed")
 # A run that was saved before a setting of the stream existed ran as its default does.
@@ -122,7 +123,7 @@ def group_runs(runs: list[Run]) -> Groups:
         groups[" ".join([name, *dataset, *differences])].append(run)
     short = [_shortened(title, group, runs) for title, group in groups.items()]
     return {
-        _printable(title if short.count(brief) > 1 else brief): group
+        printable(title if short.count(brief) > 1 else brief): group
         for brief, (title, group) in zip(short, groups.items(), strict=True)
     }
 
@@ -141,7 +142,3 @@ def _shortened(title: str, group: list[Run], runs: list[Run]) -> str:
     own, shared = (os.path.commonpath([os.path.abspath(r.folder) for r in some]) for some in (group, runs))
     brief = f"{_name(group[0], runs)}: {os.path.relpath(own, shared)}"
     return title if own == shared else min(title, brief, key=len)
-
-
-def _printable(title: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in title)
