@@ -215,8 +215,10 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         return _Fitted(model, self._parameters, {})
 
     @library_settings()
-    def _apply(self, X: Any, function: Callable[[Scores, np.ndarray], np.ndarray]) -> np.ndarray:
-        model = self.model_
+    def _apply(
+        self, X: Any, function: Callable[[Scores, np.ndarray], np.ndarray], model: Model | None = None
+    ) -> np.ndarray:
+        model = model or self.model_
         x = later_inputs(self, X, model.backbone)
         return np.concatenate([function(scores, model.labels) for scores in model.scores(x)])
 
@@ -237,6 +239,14 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def score_samples(self, X: Any) -> np.ndarray:
         """How familiar each sample is. As elsewhere in scikit-learn, lower means more novel."""
         return self._apply(X, lambda scores, _: scores.familiarity.astype(np.float64))
+
+    @library_settings()
+    def is_novel(self, X: Any, rate: float = 0.05) -> np.ndarray:
+        """Whether each sample is unlike all that was learned. About `rate` of known ones are flagged too."""
+        model = self.model_
+        if (least := model.least_familiarity(rate)) is None:
+            raise ValueError(f"is_novel is for the defaults: with preset={self.preset}, use score_samples")
+        return self._apply(X, lambda scores, _: scores.familiarity < least, model)
 
     @library_settings()
     def embed(self, X: Any) -> np.ndarray:

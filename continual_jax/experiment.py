@@ -112,7 +112,7 @@ def run(
         if stream.ids:
             on_note(f"The data's own ids define {len(stream.ids)} tasks: {listed(stream.ids)}.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
-        adapting = Adapting(store, position.data, checkpoint_seconds, on_progress, on_note)
+        adapting = Adapting(store, checkpoint_seconds, on_progress, on_note)
         if not (resumed or source):
             model = adapting.adapt(model, stream)
         position.seconds += time.monotonic() - started

@@ -102,16 +102,21 @@ class Model:
         return min(settings.adapt_samples, max(1, MAX_ADAPTATION_VALUES // math.prod(self.backbone.shape)))
 
     def adapted(
-        self, count: int, read: Callable[[np.ndarray], Batch], drive: Driver = with_progress_bar
+        self,
+        count: int,
+        read: Callable[[np.ndarray], Batch],
+        drive: Driver = with_progress_bar,
+        shuffled: bool = False,
     ) -> "Model":
         """This untrained model with its backbone adapted, on rows that `read` takes from `count` samples.
 
-        A task-free model takes the first ones, and another takes some from all over its first task.
+        A task-free model takes the first ones. So does another if they are `shuffled`, so that the two share
+        their cached features. Otherwise it takes some from all over its first task.
         """
         if not (size := min(count, self.adaptation_size)):
             return self
         rng = np.random.default_rng([self.config.seed, 7])
-        rows = np.arange(size) if self.method.task_free else np.sort(rng.choice(count, size, replace=False))
+        rows = np.sort(rng.choice(size if self.method.task_free or shuffled else count, size, replace=False))
         if (adaptation := self.method.adaptation(read(rows))) is None:
             return self
         backbone = adaptation.backbone.revised(adapters=drive(adaptation))
@@ -152,7 +157,7 @@ class Model:
 
     def features(self, batches: Iterable[np.ndarray], count: int) -> Array:
         """The features of `count` inputs on the device, with spare rows if the method takes padding."""
-        return device_features(self.backbone, batches, self._padded(count))
+        return device_features(self.backbone.for_learning, batches, self._padded(count))
 
     def _padded(self, count: int) -> int:
         return bucket(count, BLOCK) if self.method.weighted else count
@@ -197,7 +202,7 @@ class Model:
 
     def queued(self, batch: Batch) -> "Model":
         """With more inputs waiting."""
-        x = host_features(self.backbone, in_batches(batch.x))
+        x = host_features(self.backbone.for_learning, in_batches(batch.x))
         return self.but(waiting=batch._replace(x=x).after(self.waiting))
 
     def learn_waiting(self, count: int, notes: Any = None) -> "Model":
@@ -299,6 +304,12 @@ class Model:
         """Scores inputs in batches, because scores hold a value for every component and class."""
         backbone, head = self.predictor
         return (head.scores(host_features(backbone, [batch])) for batch in in_batches(backbone.view(x)))
+
+    def least_familiarity(self, rate: float) -> float | None:
+        """`Predictor.least_familiarity`."""
+        if not 0 < rate < 1:
+            raise ValueError(f"rate must be between 0 and 1, got {rate}")
+        return self.predictor[1].least_familiarity(rate)
 
     @property
     def num_components(self) -> int:

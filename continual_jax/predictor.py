@@ -41,6 +41,10 @@ class Predictor(struct.PyTreeNode):
         logits = map_rows(lambda batch: _logits(self, batch), x)
         return Scores.from_logits(logits, np.flatnonzero(np.isfinite(logits).any(0))[None])
 
+    def least_familiarity(self, rate: float) -> float | None:
+        """What that share of new samples of known classes fall below, if the method can tell."""
+        return None
+
     def embed(self, x: np.ndarray) -> np.ndarray:
         """The samples in the space in which they are compared."""
         return x

@@ -81,7 +81,11 @@ class BackboneConfig:
         None, "The side that a network sees; none suits the data.", least=16, most=1024
     )
     augment: bool = setting(True, "Shifts and mirrors images while a network is fine-tuned.")
-    precision: str = setting("float32", "Of an image network's arithmetic.", choices=("float32", "bfloat16"))
+    precision: str = setting(
+        "mixed",
+        "Of an image network. mixed is float32, but a ViT's products are bfloat16 for images that it learns.",
+        choices=("mixed", "float32", "bfloat16"),
+    )
     white: float | None = setting(
         None, "Divides all pixels, unchecked; none suits the first images.", above=0
     )

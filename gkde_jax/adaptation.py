@@ -21,8 +21,9 @@ from continual_jax.limits import SMALL_SIDE
 from continual_jax.nn.optimise import check_finite
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.batching import in_threads
+from continual_jax.numerics.linalg import unit_rows
+from continual_jax.numerics.trees import digest
 from gkde_jax.loss import kde_loss
-from gkde_jax.ridge.regression import unit_rows
 
 # The adapters' rank, the images in a step, and h for embeddings of unit length.
 _RANK, _BATCH, _BANDWIDTH = 8, 32, 0.1**0.5
@@ -34,8 +35,8 @@ _RING, _SEEDS = 32, 8
 _LEAST_CLASSES, _LEAST_A_CLASS, _LEAST_SAMPLES = 4, 8, 256
 # Labels are clean if nearest neighbours share them this often. Otherwise each needs its neighbours' votes.
 _CLEAN, _VOTERS, _LEAST_VOTES = 0.75, 7, 4
-# On a CPU, parts of a batch stay in cache, and threads keep the cores busy.
-_CPU_PART = 8
+# On a CPU, threads keep the cores busy. Each takes its images in parts, which reuse one buffer.
+_CPU_THREADS, _CPU_PART = 2, 4
 
 
 class Ring(NamedTuple):
@@ -72,6 +73,11 @@ class KDEAdaptation:
         self.order = np.random.default_rng([seed, 5]).permutation(len(self.classes))
         self.rates = optax.cosine_onecycle_schedule(self.steps, _RATE / self.steps**0.5)
 
+    @property
+    def identity(self) -> str:
+        network = self.backbone.for_learning.fingerprint, self.backbone.config.adapt_loss
+        return digest([network, self.seed, self.x, self.classes, self.weights])
+
     def adapters(self, state: State | None) -> PyTree:
         if state is None:
             return adapters.untrained(self.backbone.variables, _RANK, np.random.default_rng([self.seed, 6]))
@@ -85,7 +91,7 @@ class KDEAdaptation:
         points = np.zeros((count, _RING, self.backbone.dimension), np.float32)
         ring = Ring(points, np.full((count, _RING), -1), np.zeros(count, int))
         ring = ring.including(
-            rows, self.classes[rows], unit_rows(host_features(self.backbone, [self.x[rows]]))
+            rows, self.classes[rows], unit_rows(host_features(self.backbone.for_learning, [self.x[rows]]))
         )
         params = {"adapters": self.adapters(None)}
         if self.backbone.config.adapt_loss == "softmax":
@@ -93,20 +99,19 @@ class KDEAdaptation:
         return State(params, optax.scale_by_adam().init(params), ring)
 
     def update(self, state: State, step: int) -> State:
-        rows, backbone = self.order[step * _BATCH :][:_BATCH], self.backbone
+        rows, backbone = self.order[step * _BATCH :][:_BATCH], self.backbone.for_learning
         # An example's own earlier embedding would answer for it.
         kde = jax.device_put((state.ring.points, (state.ring.rows >= 0) & ~np.isin(state.ring.rows, rows)))
 
         @library_settings()  # They hold for one thread only.
-        def work(part: np.ndarray) -> tuple[PyTree, jax.Array]:
-            batch = backbone.prepare(self.x[part]), self.classes[part], self.weights[part]
+        def work(share: np.ndarray) -> tuple[PyTree, jax.Array]:
+            batch = backbone.prepare(self.x[share]), self.classes[share], self.weights[share]
             return jax.block_until_ready(
-                _gradient(state.params, backbone.network, backbone.variables, batch, kde)
+                _gradient_by_parts(state.params, backbone.network, backbone.variables, batch, kde)
             )
 
-        gradients, z = zip(
-            *in_threads(work, list(rows.reshape(-1, _CPU_PART if on_cpu() else _BATCH))), strict=True
-        )
+        shares = np.split(rows, _CPU_THREADS if on_cpu() else 1)
+        gradients, z = zip(*in_threads(work, shares), strict=True)
         ring = state.ring.including(rows, self.classes[rows], np.concatenate(z))
         params, moments = _descend(state.params, state.optimiser, gradients, np.float32(self.rates(step)))
         return State(params, moments, ring)
@@ -136,15 +141,24 @@ def _are_enough(labels: np.ndarray) -> bool:
 
 def _neighbours_labels(backbone: Backbone, examples: Batch, count: int) -> np.ndarray:
     """`[N,count]`, by the cosine of the frozen features."""
-    z = unit_rows(host_features(backbone, in_batches(examples.x)))
+    z = unit_rows(host_features(backbone.for_learning, in_batches(examples.x)))
     return examples.y[np.argpartition(3 * np.eye(len(z), dtype=np.float32) - z @ z.T, count)[:, :count]]
 
 
 @functools.partial(jax.jit, static_argnums=1)
+def _gradient_by_parts(
+    params: PyTree, network: nn.Module, variables: PyTree, batch: tuple, kde: tuple
+) -> Any:
+    parts = jax.tree.map(lambda a: a.reshape(-1, _CPU_PART if on_cpu() else len(a), *a.shape[1:]), batch)
+    gradients, z = jax.lax.map(lambda part: _gradient(params, network, variables, part, kde), parts)
+    return jax.tree.map(lambda a: a.sum(0), gradients), jax.lax.collapse(z, 0, 2)
+
+
 @functools.partial(jax.grad, has_aux=True)
 def _gradient(params: PyTree, network: nn.Module, variables: PyTree, batch: tuple, kde: tuple) -> Any:
     (x, classes, weights), (anchors, mask) = batch, kde
-    z = unit_rows(network.apply(adapters.merged(variables, params["adapters"]), x))
+    with adapters.applied(params["adapters"]):
+        z = unit_rows(network.apply(variables, x))
     if "head" in params:
         logits = z @ unit_rows(params["head"]).T / _BANDWIDTH**2
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, classes)

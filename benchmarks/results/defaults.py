@@ -11,15 +11,23 @@ from oddl_jax import ODDLClassifier
 LAST_ROW_ONLY = {"stream.evaluations": 1}
 VALIDATION = {"stream.validation": 0.2}
 _PERMUTED = {"stream.scenario": "permuted", "stream.num_tasks": 10, "stream.samples_per_task": 1000}
+_TEN_TASKS = {"stream.num_tasks": 10}
+_SMALL = _TEN_TASKS | {"backbone.name": "dinov2_small"}
 #: Each benchmark's file, settings and number of seeds.
 BENCHMARKS = {
     "Split MNIST": ("mnist.npz", {}, 3),
-    "Split CIFAR-10": ("cifar10.npz", {}, 1),
-    "Split CIFAR-100": ("cifar100.npz", {"stream.num_tasks": 10}, 1),
+    "Split CIFAR-10": ("cifar10.npz", {}, 3),
+    "Split CIFAR-100": ("cifar100.npz", _TEN_TASKS, 3),
     "Permuted MNIST": ("mnist.npz", _PERMUTED, 3),
     "CIFAR-10 features": ("cifar10_resnet18.npz", {}, 3),
-    "CIFAR-100 features": ("cifar100_dinov2s.npz", {"stream.num_tasks": 10}, 3),
+    "CIFAR-100 features": ("cifar100_dinov2s.npz", _TEN_TASKS, 3),
+    "Grocery Store": ("grocery/dataset/grocery.csv", {"stream.num_tasks": 4}, 3),
+    "CIFAR-100, DINOv2-small": ("cifar100.npz", _SMALL | {"backbone.image_size": 112}, 1),
+    "CIFAR-100, DINOv2-base": ("cifar100.npz", _TEN_TASKS | {"backbone.name": "dinov2_base"}, 1),
+    "TinyImageNet, DINOv2-small": ("tiny-imagenet-200", _SMALL, 1),
 }
+#: Those whose network is adapted, and the side that it then sees.
+PRETRAINED = dict(zip(list(BENCHMARKS)[-4:], (224, 112, 140, 140), strict=True))
 FEATURE_BENCHMARKS = ("CIFAR-10 features", "CIFAR-100 features")
 METHODS = {
     "gkde": "GKDE",
@@ -63,9 +71,11 @@ _ABLATIONS = {
 
 def benchmark_run(benchmark: str, method: str, seed: int = 0, preset: str = "default") -> Run:
     dataset, settings, _ = BENCHMARKS[benchmark]
-    return Run(method, dataset, preset).but(
-        settings, LAST_ROW_ONLY, {"seed": seed, "stream.order_seed": seed}
-    )
+    # The baselines cannot adapt a network, so they get GKDE's.
+    borrows = benchmark in PRETRAINED and method not in ("gkde", "oddl")
+    return Run(
+        method, dataset, preset, features=benchmark_run(benchmark, "gkde", seed) if borrows else None
+    ).but(settings, LAST_ROW_ONLY, {"seed": seed, "stream.order_seed": seed})
 
 
 def tuning_runs(benchmark: str, method: str) -> dict[float, Run]:
@@ -90,10 +100,10 @@ def default_records(lab: Lab, benchmark: str, method: str) -> list[Record]:
 
 def defaults(lab: Lab) -> str:
     rows = []
-    for benchmark, (*_, seeds) in BENCHMARKS.items():
+    for benchmark in (name for name in BENCHMARKS if name not in PRETRAINED):
         records = [default_records(lab, benchmark, method) for method in METHODS]
         cells = (percent(r) + f" ({number(r, 'seconds', '.0f')} s)" * bool(r) for r in records)
-        rows.append([benchmark, seeds, *cells])
+        rows.append([benchmark, BENCHMARKS[benchmark][2], *cells])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 
 

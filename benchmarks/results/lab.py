@@ -1,6 +1,5 @@
 """Looks runs up in the record, and makes those that are missing."""
 
-import dataclasses
 import functools
 import json
 import shutil
@@ -10,18 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from etils import epath
 
+from benchmarks.results.features import as_features
 from benchmarks.results.staleness import code_hash
 from continual_jax import experiment
-from continual_jax.backbones import FITTING_SAMPLES, Backbone
 from continual_jax.backbones.catalogue import choose_backbone
-from continual_jax.backbones.extraction import host_features
-from continual_jax.data import Dataset, in_batches, load_dataset
+from continual_jax.data import Dataset, load_dataset
 from continual_jax.numerics.trees import digest
 from continual_jax.run.scalars import read_scalars
-from continual_jax.run.streams import make_stream
 from continual_jax.settings import Config
 from continual_jax.storage.files import write_text
 from continual_launch.methods import METHODS
@@ -31,12 +27,13 @@ _FIGURES = ("accuracy", "grouped_accuracy", "within_task_accuracy", "forgetting"
 
 
 class Run(NamedTuple):
-    """A training command. `dataset` is a name in the data folder."""
+    """A training command. `dataset` is a name in the data folder. It may take another's `features`."""
 
     method: str
     dataset: str
     preset: str = "default"
     settings: tuple[tuple[str, Any], ...] = ()
+    features: "Run | None" = None
 
     def but(self, *groups: dict[str, Any], **settings: Any) -> "Run":
         merged = functools.reduce(dict.__or__, [*groups, settings], dict(self.settings))
@@ -55,7 +52,8 @@ class Run(NamedTuple):
         ours = self.method in ("gkde", "oddl")
         words = [f"{self.method}-train" if ours else f"continual-baseline --method={self.method}"]
         words += [f"--preset={self.preset}"] * (self.preset != "default") + [f"--dataset=data/{self.dataset}"]
-        return " ".join(words + [f"--config.{name}={value}" for name, value in self.settings])
+        words += [f"--config.{name}={value}" for name, value in self.settings]
+        return " ".join(words + ([f"on the features of {self.features.command}"] if self.features else []))
 
 
 class Lab:
@@ -113,43 +111,16 @@ class Lab:
         return _load(str(self.data / dataset), side)
 
     def _train(self, run: Run) -> Record:
-        config, extraction = run.config, {}
+        config, source = run.config, run.features or run
         data = self.load(run.dataset, config.stream.image_side)
         if not config.backbone.fine_tune and choose_backbone(data.x_train.shape[1:], config) != "identity":
-            data, extraction["extraction_seconds"] = self._features(run, data)
+            data = as_features(METHODS[source.method], source.config, run.dataset, data, self.workdir)
             config = run.but({"backbone.name": "identity"}).config
         workdir = self.workdir / digest([run.command, code_hash(run.code)])
         results = experiment.run(METHODS[run.method], config, data, workdir)
         risks = [event for event in read_scalars(workdir) if "source_risk" in event]
         shutil.rmtree(workdir)
-        return {name: results[name] for name in _FIGURES} | extraction | (risks[-1] if risks else {})
-
-    def _features(self, run: Run, data: Dataset) -> tuple[Dataset, float]:
-        """A frozen backbone's features, which are extracted once for all methods, and the time that took."""
-        config = run.config
-        backbone = Backbone.fit(
-            config, make_stream(data, config.stream, config.seed).opening(FITTING_SAMPLES)
-        )
-        identity = [
-            run.dataset,
-            backbone.config.name,
-            repr(config.backbone.image_size),
-            config.backbone.mirror,
-        ]
-        path = self.workdir / f"features-{digest([identity, backbone.record, code_hash('backbones')])}.npz"
-        if not path.exists():
-            started = time.monotonic()
-            splits = {
-                name: host_features(backbone, in_batches(getattr(data, name)))
-                for name in ("x_train", "x_test")
-            }
-            self.workdir.mkdir(parents=True, exist_ok=True)
-            np.savez(self.workdir / "draft.npz", seconds=time.monotonic() - started, **splits)
-            (self.workdir / "draft.npz").replace(path)
-        with np.load(path) as saved:
-            return dataclasses.replace(data, x_train=saved["x_train"], x_test=saved["x_test"]), float(
-                saved["seconds"]
-            )
+        return {name: results[name] for name in _FIGURES} | (risks[-1] if risks else {})
 
 
 @functools.lru_cache(maxsize=1)

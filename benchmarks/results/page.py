@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.pages import render
-from benchmarks.results import defaults, gkde_paper, oddl_paper, streams
+from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams
 from benchmarks.results.cells import TOLERANCE
 from benchmarks.results.lab import Lab
 
@@ -14,6 +14,7 @@ TABLES = {
     for build in (
         defaults.long_stream,  # First, because a child process inherits its parent's peak memory.
         defaults.defaults,
+        pretrained.pretrained,
         defaults.ablations,
         defaults.probabilities,
         streams.streams,

@@ -16,12 +16,14 @@ _SHARED = (
     *(f"continual_jax/run/{name}" for name in ("evaluation", "loop", "metrics", "streams")),
 )
 _RIDGE = "gkde_jax/config", "gkde_jax/ridge/*", "continual_jax/anytime", "continual_jax/prequential"
+_ADAPTATION = ("gkde_jax/adaptation",)
 _EXPANSION = tuple(f"oddl_jax/{name}" for name in ("config", "expansion", "memory", "selection"))
 _ROUTING = tuple(f"oddl_jax/{name}" for name in ("drift", "events", "learner", "prototypes", "router"))
 _SOURCES = {
     "backbones": _BACKBONES,
-    "gkde": (*_SHARED, *_RIDGE, "gkde_jax/method"),
-    "oddl": (*_SHARED, *_RIDGE, *_EXPANSION, *_ROUTING),
+    "adaptation": (*_ADAPTATION, *(f"continual_jax/backbones/{name}" for name in ("adapters", "vit"))),
+    "gkde": (*_SHARED, *_ADAPTATION, *_RIDGE, "gkde_jax/method"),
+    "oddl": (*_SHARED, *_ADAPTATION, *_RIDGE, *_EXPANSION, *_ROUTING),
     "paper gkde": (*_SHARED, "gkde_jax/*"),
     "paper oddl": (*_SHARED, *_EXPANSION, *(f"oddl_jax/{n}" for n in ("paper", "ne*", "theory", "tracking"))),
     "river": ("benchmarks/results/river_learners",),

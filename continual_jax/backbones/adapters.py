@@ -1,9 +1,11 @@
 """Low-rank adapters (Hu et al., 2022): a pair of thin matrices whose product is added to a layer's kernel."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import flax.linen as nn
 import numpy as np
 from flax import traverse_util
 from rich.console import Console
@@ -38,12 +40,31 @@ def merged(variables: PyTree, adapters: PyTree) -> PyTree:
     return traverse_util.unflatten_dict(flat)
 
 
+def applied(adapters: PyTree) -> contextlib.AbstractContextManager:
+    """Runs the adapters beside their layers. Unlike `merged`, their gradient needs none of a whole kernel."""
+
+    def with_adapter(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+        layer, result = context.module, call(*args, **kwargs)
+        if context.method_name != "__call__" or layer.name not in adapters:
+            return result
+        down, up = adapters[layer.name]["down"], adapters[layer.name]["up"]
+        thin = layer.clone(parent=None, name=None, features=len(up), use_bias=False)
+        kernel = down.reshape(*layer.variables["params"]["kernel"].shape[:-1], -1)
+        return result + thin.apply({"params": {"kernel": kernel}}, *args) @ up
+
+    return nn.intercept_methods(with_adapter)
+
+
 class Adaptation(Protocol):
     """A pass that trains adapters. Its state is a pytree of arrays."""
 
     #: What the adapters are for, which may see images at another side than the frozen backbone does.
     backbone: Any
     steps: int
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that the adapters depend on."""
 
     def init(self) -> Any: ...
 

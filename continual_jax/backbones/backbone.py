@@ -8,6 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
@@ -18,6 +19,7 @@ from continual_jax.backbones.pixels import PixelScale, Spread
 from continual_jax.backbones.publisher import Conventions, read_conventions
 from continual_jax.backbones.tabular import as_vectors, fit_columns, vector_length
 from continual_jax.backbones.vision import RECIPES, ImageNetwork
+from continual_jax.backbones.vit import ViT
 from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
 from continual_jax.data.cells import CATEGORY_UNIT
 from continual_jax.data.columns import Columns, Rows
@@ -29,7 +31,7 @@ from continual_jax.settings import BackboneConfig, Config
 #: How many of the stream's first samples a backbone is fitted on.
 FITTING_SAMPLES = 500
 # Part of the feature cache's key: raise it when a network's arithmetic or preprocessing changes.
-_REVISION = 2
+_REVISION = 3
 
 
 class Backbone(struct.PyTreeNode):
@@ -115,6 +117,25 @@ class Backbone(struct.PyTreeNode):
     def revised(self, **entries: Any) -> "Backbone":
         """A pretrained backbone with another `side`, or with `adapters`."""
         return self.restore(self.config, self.shape, as_dictionaries(self.record | entries), None)
+
+    @functools.cached_property
+    def for_learning(self) -> "Backbone":
+        """For samples that are learned. Predictions never use it, so all machines agree on them."""
+        recipe = RECIPES.get(self.config.name)
+        if (
+            self.config.precision != "mixed"
+            or self.fine_tuned
+            or not (recipe and isinstance(recipe.network, ViT))
+        ):
+            return self
+        # Rounding the kernels once, and not in each call, saves a quarter of the time.
+        variables = jax.tree.map_with_path(
+            lambda path, leaf: np.asarray(leaf, jnp.bfloat16) if path[-1].key == "kernel" else leaf,
+            self.variables,
+        )
+        return self.replace(
+            network=self.network.clone(precision="bfloat16"), variables=jax.device_put(variables)
+        )
 
     @property
     def learns_from_data(self) -> bool:

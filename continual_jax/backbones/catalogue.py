@@ -56,7 +56,8 @@ def build_network(config: BackboneConfig, shape: tuple[int, ...], custom: Any) -
             raise ValueError(f"the {name} backbone needs 1 or 3 channels, not {shape[2]}")
         # 84 is the side of mini-ImageNet, the largest that the slim network is published for.
         size = config.image_size or (224 if RECIPES[name].repository else min(*shape[:2], 84))
-        return ImageNetwork(name, shape, size, RECIPES[name].conventions, config.augment, config.precision)
+        precision = "float32" if config.precision == "mixed" else config.precision
+        return ImageNetwork(name, shape, size, RECIPES[name].conventions, config.augment, precision)
     if name == "custom":
         if not callable(custom):
             raise ValueError(

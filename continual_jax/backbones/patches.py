@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.backbones import two_layers
-from continual_jax.backbones.pooling import pooling
+from continual_jax.backbones.windows import contrast_floor, pooling, sample_patches
 from continual_jax.devices import on_cpu
 from continual_jax.limits import MAX_PATCH_PIXELS, check_limit
 from continual_jax.numerics import PyTree
@@ -16,9 +16,8 @@ from continual_jax.numerics.batching import map_in_chunks, map_rows
 from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import BackboneConfig
 
-# These three were tuned on validation data. Each is relative, so that the pixels' units have no effect.
-_CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
-_WHITENING_FLOOR = 0.4  # Of the mean eigenvalue, likewise.
+# These two were tuned on validation data. Each is relative, so that the pixels' units have no effect.
+_WHITENING_FLOOR = 0.4  # Of the mean eigenvalue. It keeps noise from being scaled up.
 _THRESHOLD = 1.0  # In standard deviations of the responses.
 _FITTING_PATCHES = 50_000  # Hundreds for each row of their covariance.
 _LEAST_FOR_TWO = 16  # Pixels a side.
@@ -32,16 +31,10 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     if _layers(images.shape[1:], config) == 2:
         return two_layers.fit(images, config, rng)
     size = max(1, min(config.patch_size, *(side // 2 for side in images.shape[1:3])))
-    windows = np.lib.stride_tricks.sliding_window_view(images, (size, size), axis=(1, 2))
     count = config.filters or (128 if images.shape[3] == 1 else 256)
-    chosen = tuple(rng.integers(n, size=_FITTING_PATCHES) for n in windows.shape[:3])
-    patches = windows[chosen].transpose(0, 2, 3, 1).reshape(_FITTING_PATCHES, -1).astype(np.float64)
-
+    patches = sample_patches(images, size, _FITTING_PATCHES, rng).astype(np.float64)
     patches -= patches.mean(1, keepdims=True)
-    contrast = (patches**2).mean(1, keepdims=True)
-    if not contrast.any():
-        raise ValueError("the patches backbone cannot be fitted: the stream's first images are blank")
-    floor = _CONTRAST_FLOOR * contrast.mean()
+    contrast, floor = patches.var(1, keepdims=True), contrast_floor(patches)
     patches /= np.sqrt(contrast + floor)
     mean = patches.mean(0)
 
@@ -53,7 +46,7 @@ def fit(images: np.ndarray, config: BackboneConfig, seed: int) -> PyTree:
     filters /= np.sqrt((drawn.T * filters).sum(0)) + _TINY
     filters /= ((patches[:5000] - mean) @ filters).std() + _TINY
 
-    rows, columns = (pooling(n, min(config.grid, n)) for n in windows.shape[1:3])
+    rows, columns = (pooling(n, min(config.grid, n)) for n in np.subtract(images.shape[1:3], size - 1))
     variables = {
         "floor": floor,
         # A filter that sums to 0 sees a patch without its mean.

@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from continual_jax.backbones.pooling import pooling
+from continual_jax.backbones.windows import contrast_floor, pooling, sample_patches
 from continual_jax.devices import on_cpu
 from continual_jax.numerics import PyTree
 from continual_jax.numerics.batching import map_in_chunks, map_rows
-from continual_jax.numerics.linalg import dot_products, matmul
+from continual_jax.numerics.linalg import dot_products, matmul, unit_rows
 from continual_jax.settings import BackboneConfig
 
 # Sizes, widths and floors were compared on validation data. Pairs are for the first layer and the second.
 _SIZES, _WHITENING_FLOORS, _KMEANS_ROUNDS = (4, 2), (0.1, 1.0), (5, 2)
-_CONTRAST_FLOOR = 0.1  # Of the mean contrast. It keeps flat patches from being scaled up to noise.
 _FILTERS = 2048
 # A map of 11 × 11 cells lies between the layers. The last has 2 × 3, and its left two reach over this share.
 _CELLS, _LAST_CELLS, _LEFT = 11, (2, 3), 0.7
@@ -41,9 +40,7 @@ def fit(images: np.ndarray, config: BackboneConfig, rng: np.random.Generator) ->
     """Fits both layers on `images`, `[N,H,W,C]`."""
     count, views = config.filters or _FILTERS, np.concatenate([images, images[:, :, ::-1]], dtype=np.float32)
     patches = _sample(views, _SIZES[0], rng)
-    if not (contrast := patches.var(1).mean()):
-        raise ValueError("the patches backbone cannot be fitted: the stream's first images are blank")
-    floor = np.float32(_CONTRAST_FLOOR * contrast)
+    floor = np.float32(contrast_floor(patches))
     first = _filters(np.asarray(_normalised(patches, floor)), _share(count, _FIRST_FILTERS), 0, rng)
     first["floor"] = floor
     cells = map_rows(functools.partial(_each, _first_cells, first), views, 128)
@@ -72,10 +69,8 @@ def _share(count: int, share: float) -> int:
 
 
 def _sample(maps: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    windows = np.lib.stride_tricks.sliding_window_view(maps, (size, size), axis=(1, 2))
-    count = min(_FITTING_PATCHES, 4 * int(np.prod(windows.shape[:3])))
-    chosen = tuple(rng.integers(n, size=count) for n in windows.shape[:3])
-    return windows[chosen].transpose(0, 2, 3, 1).reshape(count, -1)
+    positions = len(maps) * (maps.shape[1] - size + 1) * (maps.shape[2] - size + 1)
+    return sample_patches(maps, size, min(_FITTING_PATCHES, 4 * positions), rng)
 
 
 def _filters(patches: np.ndarray, count: int, layer: int, rng: np.random.Generator) -> PyTree:
@@ -92,18 +87,14 @@ def _filters(patches: np.ndarray, count: int, layer: int, rng: np.random.Generat
     centres = white[rng.choice(len(white), count, p=lengths / lengths.sum())]
     for _ in range(_KMEANS_ROUNDS[layer]):
         centres = _kmeans_round(white, centres)
-    filters = whitening @ np.asarray(_unit(centres)).T
+    filters = whitening @ np.asarray(unit_rows(centres)).T
     filters /= (patches[:3000] @ filters).std() + _TINY
     return {"filters": filters, "offsets": mean @ filters}
 
 
-def _unit(rows: jax.Array) -> jax.Array:
-    return rows * jax.lax.rsqrt((rows**2).sum(1, keepdims=True) + _TINY)
-
-
 @jax.jit
 def _kmeans_round(points: jax.Array, centres: jax.Array) -> jax.Array:
-    centres = _unit(centres)
+    centres = unit_rows(centres)
     nearest = abs(dot_products(points, centres)).argmax(1)
     lengths = (points * centres[nearest]).sum(1, keepdims=True)
     return centres + jax.ops.segment_sum(points * lengths, nearest, len(centres))

@@ -6,9 +6,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from continual_jax.nn.layers import bfloat16_matmul
+
 
 class ViT(nn.Module):
-    """Returns the class token after the last layer norm. Layers are named as in timm."""
+    """Returns the class token after the last layer norm. Layers are named as in timm.
+
+    `dtype` is that of the dense layers' operands. Their results, and all the rest, are float32.
+    """
 
     width: int
     patch: int
@@ -20,10 +25,11 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         def dense(name: str, width: int, x: jax.Array) -> jax.Array:
-            return nn.Dense(width, dtype=self.dtype, name=name)(x)
+            product = _dot_in_bfloat16 if self.dtype == jnp.bfloat16 else None
+            return nn.Dense(width, dot_general=product, name=name)(x)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            return nn.LayerNorm(self.epsilon, dtype=self.dtype, name=name)(x)
+            return nn.LayerNorm(self.epsilon, name=name)(x)
 
         def scaled(name: str, x: jax.Array) -> jax.Array:
             return x * self.param(name, nn.initializers.ones, (self.width,)) if self.layer_scale else x
@@ -42,10 +48,13 @@ class ViT(nn.Module):
             if i == self.depth - 1:  # Only the class token is read out.
                 x, query = x[:, :1], query[:, :, :1]
             logits = (query / 8) @ key.swapaxes(2, 3)
-            attended = (nn.softmax(logits.astype(jnp.float32)).astype(value.dtype) @ value).swapaxes(1, 2)
+            attended = (nn.softmax(logits) @ value).swapaxes(1, 2)
             x += scaled(name + "ls1", dense(name + "attn_proj", self.width, attended.reshape(x.shape)))
-            hidden = nn.gelu(
-                dense(name + "mlp_fc1", 4 * self.width, norm(name + "norm2", x)), approximate=False
-            )
+            hidden = dense(name + "mlp_fc1", 4 * self.width, norm(name + "norm2", x))
+            hidden *= (1 + jax.lax.erf(hidden * 0.5**0.5)) / 2  # GELU. `nn.gelu`'s erfc is slower.
             x += scaled(name + "ls2", dense(name + "mlp_fc2", self.width, hidden))
-        return norm("norm", x[:, 0]).astype(jnp.float32)
+        return norm("norm", x[:, 0])
+
+
+def _dot_in_bfloat16(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    return bfloat16_matmul(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)

@@ -62,6 +62,20 @@ def _convolve_by_product(
     return jnp.concatenate(windows, -1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
+@jax.custom_vjp
+def bfloat16_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A float32 product of two matrices that are rounded to bfloat16, as are those of its gradients."""
+    # A CPU's bfloat16 kernels are used only if no cast, transpose or bias is fused into the product.
+    a, b = jax.lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
+    return jax.lax.optimization_barrier(jnp.matmul(a, b, preferred_element_type=jnp.float32))
+
+
+bfloat16_matmul.defvjp(
+    lambda a, b: (bfloat16_matmul(a, b), (a, b)),
+    lambda operands, g: (bfloat16_matmul(g, operands[1].T), bfloat16_matmul(operands[0].T, g)),
+)
+
+
 def infer(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:
     return network.apply(variables, x)
 

@@ -1,5 +1,7 @@
 """Linear algebra in full float32 on every device."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -28,6 +30,11 @@ def whiten(x: Array, factor: Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(factor, x.reshape(-1, len(factor)).T, lower=True).T.reshape(
         x.shape
     )
+
+
+def unit_rows(x: Any) -> Any:
+    """Scales each row to length 1. A row of zeros stays as it is."""
+    return x / ((x**2).sum(1, keepdims=True) + 1e-37) ** 0.5
 
 
 def row_argmin(x: jax.Array) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Callable
 
 import jax
@@ -13,7 +12,7 @@ from continual_jax.backbones.adapters import Adaptation
 from continual_jax.devices import failing_together, from_writer, is_writer, num_hosts
 from continual_jax.model import Model
 from continual_jax.numerics import PyTree
-from continual_jax.numerics.trees import digest, from_dictionaries
+from continual_jax.numerics.trees import from_dictionaries
 from continual_jax.run.checkpoints import Checkpoints
 from continual_jax.run.signals import Interrupted, deferred_signals, stop_if_asked
 from continual_jax.run.streams import Stream
@@ -24,10 +23,9 @@ _FOLDER = "adaptation"
 
 @dataclasses.dataclass(frozen=True)
 class Adapting:
-    """`data` is a hash of the run's data. The other fields are as in `experiment.run`."""
+    """The fields are as in `experiment.run`."""
 
     workdir: Store
-    data: str
     checkpoint_seconds: float | None
     on_progress: Callable[[int, int], None]
     on_note: Callable[[str], None]
@@ -44,23 +42,23 @@ class Adapting:
             return Batch(x, y, np.ones(len(y), np.float32))
 
         def drive(adaptation: Adaptation) -> PyTree:
-            identity = digest([json.dumps([self.data, model.config.flat()]), adaptation.backbone.fingerprint])
             # One host trains, so that all have the very same adapters.
             with failing_together():
-                adapters = adaptation.adapters(self._train(adaptation, identity) if is_writer() else None)
+                adapters = adaptation.adapters(self._train(adaptation) if is_writer() else None)
             return from_writer(adapters)
 
-        adapted = model.adapted(int(starts[-1]), read, drive)
+        adapted = model.adapted(int(starts[-1]), read, drive, model.config.stream.scenario != "ordered")
         if model.adaptation_size and adapted is model:
             self.on_note(
                 "The backbone stays as it is: adapting needs more classes or clearly labelled images."
             )
         return adapted
 
-    def _train(self, adaptation: Adaptation, identity: str) -> PyTree:
-        store, checkpoints = Store(self.workdir.folder / _FOLDER), Checkpoints(self.checkpoint_seconds)
+    def _train(self, adaptation: Adaptation) -> PyTree:
+        store = Store(self.workdir.folder / _FOLDER / adaptation.identity)
+        checkpoints = Checkpoints(self.checkpoint_seconds)
         state, done = adaptation.init(), 0
-        if store.exists() and store.manifest().get("identity") == identity:
+        if store.exists():
             manifest, parts = store.load()
             state, done = from_dictionaries(state, parts["state"]), manifest["steps"]
         self.on_note(
@@ -69,9 +67,7 @@ class Adapting:
 
         def save() -> None:
             with checkpoints.saving():
-                store.save(
-                    {"labels": [], "identity": identity, "steps": done}, {"state": jax.device_get(state)}
-                )
+                store.save({"labels": [], "steps": done}, {"state": jax.device_get(state)})
 
         # The other hosts are waiting, so a signal must stop this one as it stops them.
         with deferred_signals() if num_hosts() == 1 else contextlib.nullcontext():
@@ -89,5 +85,5 @@ class Adapting:
 
     def clear(self) -> None:
         """Call it once the model is saved, because a checkpoint holds samples' embeddings."""
-        if is_writer() and (store := Store(self.workdir.folder / _FOLDER)).exists():
-            store.folder.rmtree()
+        if is_writer() and (folder := self.workdir.folder / _FOLDER).exists():
+            folder.rmtree()

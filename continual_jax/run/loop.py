@@ -103,7 +103,7 @@ class Loop:
         tests = self._tests_before(len(step), every) if every else []
         model = self.model.with_labels(step.y)
         if self.cache_dir or num_hosts() > 1:
-            features: Array = stream_features(model.backbone, step, self.cache_dir)
+            features: Array = stream_features(model.backbone.for_learning, step, self.cache_dir)
         else:
             features = model.features(step.batches(), len(step))
         model, info = model.learn(features, model.class_numbers(step.y))

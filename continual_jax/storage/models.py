@@ -21,6 +21,9 @@ from continual_jax.numerics.trees import as_dictionaries
 from continual_jax.settings import BackboneConfig, Config, fields
 from continual_jax.storage.store import Store
 
+# The command that made a model of format 1 must still match its config, where a default has changed.
+_FORMAT_1_DEFAULTS = {"pool.ridge": 0.3, "backbone.precision": "float32"}
+
 
 def model_parts(model: Model) -> Parts:
     # The opening is learned afresh when it is complete, so until then the rest only serves predictions.
@@ -64,8 +67,7 @@ def saved_config(manifest: dict[str, Any], kinds: Iterable[type[Method]]) -> tup
     preset = "paper" if values.get("embedding_dim") or values.get("components") == "neural" else "default"
     config_type = kind.config_type.kinds()[preset]
     values = {name: values[name] for name, _ in fields(config_type) if name in values}
-    if values.get("pool.ridge") == 0.3:  # That was the default, so the same command must still match it.
-        del values["pool.ridge"]
+    values = dict(values.items() - _FORMAT_1_DEFAULTS.items())
     return kind, kind.config_type.create(
         preset, values | ({} if config_type.FINE_TUNED_BACKBONE else {"backbone.fine_tune": False})
     )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import cholesky, dot_products, matmul, squared_distances, whiten
+from gkde_jax.ridge.confidence import directions
 from gkde_jax.ridge.correctors import Correctors
 from gkde_jax.ridge.fitting import Fit
 from gkde_jax.ridge.predictor import RidgePredictor, plain_density
@@ -79,18 +80,23 @@ def append(
         fit.factor.T, matmul(done.across, jax.lax.optimization_barrier(own)), trans=1, lower=True
     )
     mass = rows.weights * settled
+    totals = fit.totals + jax.ops.segment_sum(mass, rows.columns, len(fit.totals))
+    shifts = (mass / jnp.where(mass > 0, totals[rows.columns], 1))[:, None] * (
+        done.points - fit.noise.means[rows.columns]
+    )
     return done, base.replace(
         anchors=jnp.concatenate([base.anchors, done.points * settled[:, None]]),
         norms=jnp.append(base.norms, anchor_norms(done.points, mass)),
         shares=jnp.append(base.shares, mass / fit.totals.sum()),
         weights=jnp.concatenate([base.weights - change, own]),
-        boost=_boost(fit, jax.ops.segment_sum(mass, rows.columns, len(fit.totals))),
+        boost=_boost(fit, totals),
+        priors=totals / totals.sum(),
+        directions=directions(fit.noise.means.at[rows.columns].add(shifts), fit.noise.variance),
         correctors=done.correctors,
     )
 
 
-def _boost(fit: Fit, added: jax.Array) -> jax.Array:
-    totals = fit.totals + added
+def _boost(fit: Fit, totals: jax.Array) -> jax.Array:
     return jnp.where(totals > 0, (totals / fit.totals.sum()) ** -fit.balance, 0)
 
 
@@ -134,8 +140,9 @@ def _append_block(fit: Fit, everything: Rows, size: int, number: Any, done: Appe
 
     before = jax.ops.segment_sum(everything.weights * earlier, everything.columns, len(fit.totals))
     weighted = targets * rows.weights[:, None]
-    boost = _boost(fit, before + matmul(within.astype(jnp.float32), weighted))
-    p = jax.nn.softmax(base.class_logits(rows.x, sums, boost))
+    totals = fit.totals + before + matmul(within.astype(jnp.float32), weighted)
+    boost = _boost(fit, totals)
+    p = base.probabilities(rows.x, sums, boost)
     shares = everything.weights / fit.totals.sum()
     density = plain_density(on_anchors, base.shares) + plain_density(on_rows, shares)
     # Only rows of one step are pending for each other.
@@ -156,7 +163,9 @@ def _append_block(fit: Fit, everything: Rows, size: int, number: Any, done: Appe
         return (errors, correctors), p
 
     latest, p = jax.lax.scan(step, (done.errors, done.correctors), (pending, *columns))
-    answers = jnp.where(boost > 0, p.reshape(boost.shape), -1).argmax(1).astype(jnp.int32)
+    to_earlier = jnp.where(places < own(places)[:, None], to_rows, jnp.inf).min(1, keepdims=True)
+    logits = base.confidence.logits(p.reshape(boost.shape), jnp.minimum(nearest, to_earlier), totals)
+    answers = jnp.where(boost > 0, logits, -jnp.inf).argmax(1).astype(jnp.int32)
     factor = put(done.factor, put(left, factor, axis=1).T, axis=1)
     return Appended(
         points, across, factor, put(done.innovations, innovations), put(done.answers, answers), *latest

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.linalg import squared_distances
+from continual_jax.numerics.linalg import squared_distances, whiten
 from continual_jax.scores import class_table
 from gkde_jax.config import PoolConfig
-from gkde_jax.ridge.metric import Metric, fit_metric
+from gkde_jax.ridge import confidence
+from gkde_jax.ridge.calibration import calibrated
+from gkde_jax.ridge.metric import Metric, Noise, fit_metric, measure_noise
 from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.regression import Selection, anchor_norms, fit_weights, select_all, sharpness_of, stretch
 from gkde_jax.ridge.search import Choice, choose
@@ -27,12 +29,13 @@ class Fit(NamedTuple):
     spread: Array
     ridge: Array
     balance: Array
+    noise: Noise
 
 
 def fit(
     summary: Summary, config: PoolConfig, choice: Choice | None = None, active: np.ndarray | None = None
 ) -> Fit:
-    """Fits the metric and the weights to a merged summary, or to its `active` groups.
+    """Fits the metric, the weights and the confidence to a merged summary, or to its `active` groups.
 
     The kernel is searched for, unless it is given.
     """
@@ -48,30 +51,54 @@ def fit(
 
     selection = everything.take(np.arange(len(everything.rows)))
     metric, whitened, spread = fit_metric(summary, summary.scatter, choice.shrinkage, selection)
+    whitening, norms, shares, spheres, directions, noise = _prepare(
+        summary, metric, whitened, *jax.device_put((selection, np.float32(choice.spheres)))
+    )
+    if choice.guessed:  # Anchors of two samples would have half their squared distance to the mean.
+        spread = max(spread, jax.device_get(noise.typical) / 2)
     sharpness = sharpness_of(choice.sharpness, spread, config.laplace)
     laplace = jax.device_put(np.bool(config.laplace))
     factor, weights = fit_weights(_distances(whitened, laplace), selection, sharpness, choice.ridge)
-    numbers = sharpness, choice.temperature, choice.spheres, spread, choice.ridge, choice.balance
-    width, temperature, weight, *rest = jax.device_put([np.float32(number) for number in numbers])
-    boost, on_device = jax.device_put((selection.boost(choice.balance), selection))
-    whitening, norms, shares, spheres = _finish(summary, metric, whitened, on_device, weight)
+    numbers = sharpness, spread, choice.ridge, choice.balance
+    width, spread, ridge, balance = jax.device_put([np.float32(number) for number in numbers])
+    totals = selection.totals()
+    boost, priors = jax.device_put((selection.boost(choice.balance), totals / totals.sum()))
 
     known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
     columns[known] = np.arange(len(known))
     components = class_table([labels[owners == owner] for owner in np.unique(owners)])
-    regression = metric.centre, whitening, whitened, norms, shares, weights, boost, spheres
-    predictor = RidgePredictor(*regression, width, temperature, laplace, columns, components)
-    return Fit(predictor, factor, selection.totals(), *rest)
+    regression = (
+        metric.centre,
+        whitening,
+        whitened,
+        norms,
+        shares,
+        weights,
+        boost,
+        priors,
+        spheres,
+        directions,
+    )
+    predictor = RidgePredictor(*regression, width, laplace, columns, components)
+    predictor = calibrated(summary, selection, predictor, factor, ridge, noise)
+    return Fit(predictor, factor, totals, spread, ridge, balance, noise)
 
 
 _distances = jax.jit(lambda anchors, laplace: stretch(squared_distances(anchors, anchors), laplace))
 
 
 @jax.jit
-def _finish(
+def _prepare(
     summary: Summary, metric: Metric, whitened: jax.Array, anchors: Selection, weight: Array
 ) -> tuple:
     # A product with this matrix is quicker than a triangular solve for each batch, above all a small one.
-    whitening = metric.whiten_offsets(jnp.eye(len(metric.scale), dtype=jnp.float32)).T
-    spheres = fit_spheres(summary, anchors)._replace(weight=weight)
-    return whitening, anchor_norms(whitened, anchors.mass), anchors.mass / anchors.mass.sum(), spheres
+    inverse = whiten(jnp.eye(len(metric.scale), dtype=jnp.float32), metric.factor).T
+    noise = measure_noise(summary, metric, inverse, whitened, anchors)
+    return (
+        inverse * metric.scale,
+        anchor_norms(whitened, anchors.mass),
+        anchors.mass / anchors.mass.sum(),
+        fit_spheres(summary, anchors)._replace(weight=weight),
+        confidence.directions(noise.means, noise.variance),
+        noise,
+    )

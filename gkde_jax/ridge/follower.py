@@ -88,7 +88,7 @@ def _appended(
     rows = Rows(
         pad_rows(x, size), pad_rows(columns, size, -1), pad_rows(weights, size), pad_rows(settled[:-1], size)
     )
-    fit = fit._replace(predictor=fit.predictor.replace(columns=None, components=None))
+    fit = fit._replace(predictor=fit.predictor.replace(columns=None, components=None, known_samples=None))
     counts = np.array([before.samples if before else 0, len(x), settled[-1]], np.int32)
     done = None
     if 2 * (len(x) - counts[0]) < size:
@@ -106,7 +106,10 @@ def _with_pending(appended: _Progress, fit: Fit, classes: list[int], pending: Ba
         components = class_table([*components[:-1], [*components[-1][components[-1] >= 0], *new]])
     shares = pad_rows(pending.weights / fit.totals.sum(), STEP)
     latest = Pending(pad_rows(pending.x, STEP), pad_rows(pending.y, STEP, -1), shares, appended.done.errors)
-    return appended.predictor.replace(columns=columns, components=components, pending=latest)
+    known = fit.predictor.known_samples
+    return appended.predictor.replace(
+        columns=columns, components=components, known_samples=known, pending=latest
+    )
 
 
 def _widened(fit: Fit, width: int) -> Fit:
@@ -115,7 +118,7 @@ def _widened(fit: Fit, width: int) -> Fit:
     spheres = old.spheres._replace(
         means=pad_rows(old.spheres.means, width), variances=pad_rows(old.spheres.variances, width)
     )
-    wider = old.replace(
-        weights=pad_rows(old.weights.T, width).T, boost=pad_rows(old.boost, width), spheres=spheres
-    )
-    return fit._replace(predictor=wider, totals=pad_rows(fit.totals, width))
+    by_class = {name: pad_rows(getattr(old, name), width) for name in ("boost", "priors", "directions")}
+    wider = old.replace(weights=pad_rows(old.weights.T, width).T, spheres=spheres, **by_class)
+    noise = fit.noise._replace(means=pad_rows(fit.noise.means, width))
+    return fit._replace(predictor=wider, totals=pad_rows(fit.totals, width), noise=noise)

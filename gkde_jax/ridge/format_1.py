@@ -15,6 +15,7 @@ from continual_jax.numerics.batching import BLOCK, padded_like
 from continual_jax.numerics.moments import Groups, Ranges, add_to_means
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge import residuals
+from gkde_jax.ridge.confidence import SLOPE, Confidence
 from gkde_jax.ridge.fitting import fit
 from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.search import Choice
@@ -88,8 +89,10 @@ def migrate(
     )
     summary = padded_like(jax.tree.map(lambda a, b: np.asarray(a, b.dtype), summary, template), template)
     ridge = _DEFAULT_RIDGE if config.ridge is None else config.ridge
-    choice = Choice(**{name: float(value) for name, value in (parts["tuned"] | {"ridge": ridge}).items()})
-    return summary, fit(summary, config, choice).predictor
+    tuned = {name: float(value) for name, value in (parts["tuned"] | {"ridge": ridge}).items()}
+    # Its logits were linear in the scores, at any distance.
+    linear = Confidence(*np.array([tuned.pop("temperature") / SLOPE, 0, 1e38, 2 * SLOPE], np.float32))
+    return summary, fit(summary, config, Choice(**tuned)).predictor.replace(confidence=linear)
 
 
 def _merge(

@@ -23,12 +23,62 @@ class Metric(NamedTuple):
     centre: jax.Array
     scale: jax.Array
     factor: jax.Array
+    #: The bandwidth matrix is `gain` times the scaled scatter, plus `shrinkage` on its diagonal.
+    gain: jax.Array
+    shrinkage: jax.Array
 
     def whiten_offsets(self, offsets: jax.Array) -> jax.Array:
         return whiten(offsets * self.scale, self.factor)
 
     def whiten(self, x: jax.Array) -> jax.Array:
         return self.whiten_offsets(x - self.centre)
+
+
+class Noise(NamedTuple):
+    """How samples lie about their classes' means, once whitened. Distances are squared."""
+
+    means: jax.Array  # [c,D]
+    #: A new sample's mean distance to its group's. The samples in the scatter are nearer, for being in it.
+    typical: jax.Array
+    #: The distance of those from the true means of their anchors' neighbourhoods.
+    within_anchors: jax.Array
+    gain: jax.Array
+
+    @property
+    def variance(self) -> jax.Array:
+        return self.typical / self.means.shape[1] + 1e-30
+
+
+def measure_noise(
+    summary: Summary, metric: Metric, inverse: jax.Array, whitened: jax.Array, anchors: Selection
+) -> Noise:
+    """`inverse` is that of the metric's factor."""
+    (_, mass, peak, _), real = summary.anchors, anchors.mass > 0
+    # tr H⁻¹ scatter, without a product of two D × D matrices. Near the ranges alone, that form would cancel.
+    total = jnp.where(
+        metric.shrinkage < 0.995,
+        (len(inverse) - metric.shrinkage * (inverse**2).sum()) / jnp.maximum(metric.gain, 1e-30),
+        (jnp.diag(summary.scatter) * metric.scale**2).sum(),
+    ) * (jnp.trace(summary.scatter) > 0)
+    weight = peak.sum() / jnp.sign(peak).sum()  # Of one sample.
+    freedom = mass.sum() - weight * jnp.sign(summary.groups.mass).sum()
+    leverage = jnp.minimum(metric.gain * weight * total / jnp.maximum(freedom, weight), 0.97)
+    typical = total / jnp.maximum(freedom, weight) / (1 - leverage)
+
+    def means_by(index: Array, count: int) -> jax.Array:
+        totals = jax.ops.segment_sum(anchors.mass, index, count)[index]
+        return jax.ops.segment_sum(
+            jnp.where(real, anchors.mass / totals, 0)[:, None] * whitened, index, count
+        )
+
+    offsets = whitened - means_by(anchors.groups, len(anchors.slots))[anchors.groups]
+    lost = total * anchors.mass.sum() / mass.sum() - matmul(anchors.mass, (offsets**2).sum(1))
+    within_anchors = jnp.maximum(lost, 0) / jnp.maximum(
+        (anchors.mass - peak[anchors.rows] * real).sum(), weight
+    )
+    # With one sample a class, the classes' own spread is all there is to go by.
+    typical = jnp.where(typical > 0, typical, (whitened**2).sum() / real.sum())
+    return Noise(means_by(anchors.columns, len(anchors.classes)), typical, within_anchors, metric.gain)
 
 
 def fit_metric(
@@ -54,12 +104,14 @@ def fit_metric(
 
 
 @jax.jit
-def _metric(summary: Summary, scatter: jax.Array, shrinkage: float) -> Metric:
+def _metric(summary: Summary, scatter: jax.Array, shrinkage: jax.Array) -> Metric:
     scale, (points, mass, *_) = summary.ranges.scale, summary.anchors
     variance = (jnp.diag(scatter) * scale**2).sum() / jnp.maximum(jnp.sign(scale).sum(), 1)
-    covariance = scatter * scale[:, None] * scale * jnp.where(variance > 0, (1 - shrinkage) / variance, 0)
-    factor = cholesky(covariance.at[jnp.diag_indices(len(scale))].add(shrinkage))
-    return Metric(matmul(jnp.sign(mass), points) / jnp.sign(mass).sum(), scale, factor)
+    gain = jnp.where(variance > 0, (1 - shrinkage) / variance, 0)
+    factor = cholesky(
+        (scatter * scale[:, None] * scale * gain).at[jnp.diag_indices(len(scale))].add(shrinkage)
+    )
+    return Metric(matmul(jnp.sign(mass), points) / jnp.sign(mass).sum(), scale, factor, gain, shrinkage)
 
 
 @jax.jit

@@ -10,11 +10,12 @@ import numpy as np
 from continual_jax.devices import replicate, shard
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import map_rows
-from continual_jax.numerics.linalg import matmul, squared_distances
+from continual_jax.numerics.linalg import matmul, squared_distances, unit_rows
 from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores
+from gkde_jax.ridge.confidence import Confidence, cosines, familiarity
 from gkde_jax.ridge.correctors import Correctors, as_probabilities
-from gkde_jax.ridge.regression import kernel, stretch, unit_rows
+from gkde_jax.ridge.regression import kernel, stretch
 from gkde_jax.ridge.spheres import Spheres
 
 # A plain KDE needs a narrower kernel than the regression does. This is the power that it is raised to.
@@ -47,18 +48,21 @@ class RidgePredictor(Predictor):
     shares: Array  # [M], of all the samples.
     weights: Array  # [M,c]
     boost: Array  # [c], which favours rare classes. 0 rules a column out.
+    priors: Array  # [c]
     spheres: Spheres
+    directions: Array  # [c,D], of the classes' whitened means.
     sharpness: Array
-    temperature: Array
     laplace: Array
     columns: Array  # [C], each class number's column of `weights`, or -1.
     components: Array  # [K,k], each task's or component's class numbers, as in `Scores`.
+    confidence: Any = None
+    known_samples: Any = None  # The familiarity of left-out samples, sorted.
     pending: Pending | None = None
     correctors: Correctors | None = None
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "RidgePredictor":
-        kinds = {"spheres": Spheres, "pending": Pending, "correctors": Correctors}
+        kinds = {"spheres": Spheres, "confidence": Confidence, "pending": Pending, "correctors": Correctors}
         return cls(**saved | {name: kind(**saved[name]) for name, kind in kinds.items() if name in saved})
 
     def logits(self, x: Array) -> jax.Array:
@@ -74,13 +78,16 @@ class RidgePredictor(Predictor):
         logits = np.where(columns >= 0, values[:, columns], -np.inf)
         return Scores.from_logits(logits, np.asarray(self.components), values[:, -1])
 
+    def least_familiarity(self, rate: float) -> float:
+        return float(np.quantile(self.known_samples, rate))
+
     def embed(self, x: np.ndarray) -> np.ndarray:
         return map_rows(self.whiten, x)
 
     @functools.cached_property
     def _on_devices(self) -> Any:
         """`_evaluate`, with the anchors divided among the devices, and no array that each task reshapes."""
-        fixed = self.replace(columns=None, components=None)
+        fixed = self.replace(columns=None, components=None, known_samples=None)
         if jax.local_device_count() > 1:
             divided = {name: getattr(self, name) for name in ("anchors", "norms", "shares", "weights")}
             fixed = replicate(fixed.replace(**dict.fromkeys(divided)), local=True)
@@ -91,15 +98,17 @@ class RidgePredictor(Predictor):
         # With the samples as columns, the model's matrices are read in place and not repacked at each call.
         return matmul(self.whitening, jax.lax.optimization_barrier((x - self.centre).T)).clip(-_FAR, _FAR).T
 
-    def distances(self, z: jax.Array) -> jax.Array:
-        """`[B,M]`, to the anchors."""
+    def distances(self, z: jax.Array, excess: Array | float = 0) -> jax.Array:
+        """`[B,M]`, to the anchors, with some `excess` taken off the samples' squared lengths."""
         products = jax.lax.optimization_barrier(matmul(self.anchors, jax.lax.optimization_barrier(z.T)))
-        return stretch(self.norms - 2 * products.T + (z * z).sum(1, keepdims=True), self.laplace)
+        return stretch(self.norms - 2 * products.T + ((z * z).sum(1, keepdims=True) - excess), self.laplace)
 
-    def class_logits(self, x: Array, sums: jax.Array, boost: Array) -> jax.Array:
-        """Logits by column, from weighted kernel sums on any scale."""
-        logits = unit_rows(sums * boost) + self.spheres.weight * self.spheres.log_likelihoods(x)
-        return jnp.where(boost > 0, self.temperature * logits, -1e30)
+    def class_scores(self, x: Array, sums: jax.Array, boost: Array) -> jax.Array:
+        """By column, from weighted kernel sums on any scale. Their size says little about the class."""
+        return unit_rows(sums * boost) + self.spheres.weight * self.spheres.log_likelihoods(x)
+
+    def probabilities(self, x: Array, sums: jax.Array, boost: Array) -> jax.Array:
+        return self.confidence.probabilities(self.class_scores(x, sums, boost), boost > 0)
 
     def with_pending(
         self, p: jax.Array, density: jax.Array, excess: jax.Array, targets: jax.Array
@@ -125,22 +134,21 @@ class RidgePredictor(Predictor):
         distances = self.distances(z[rows])
         nearest = distances.min(1, keepdims=True)
         kernels = kernel(distances - nearest, self.sharpness)
-        logits = self.class_logits(x[rows], matmul(kernels, self.weights), self.boost)
-        # A novel sample may lie between known classes, or far from all of them.
-        log_density = jnp.log(matmul(kernels, self.shares)) - self.sharpness * nearest[:, 0]
-        familiarity = (logits.max(1) + log_density / 2)[:count]
+        sums = matmul(kernels, self.weights)
+        p, nearest = self.probabilities(x[rows], sums, self.boost), nearest[:count]
+        absolute = sums[:count] * kernel(jnp.maximum(nearest, 0), self.sharpness)
+        familiar = familiarity(absolute, cosines(z[:count], self.directions))
         if pending:
-            p, targets = jax.nn.softmax(logits), jax.nn.one_hot(pending.columns, len(self.boost))
-            excess = stretch(squared_distances(z[:count], z[count:]), self.laplace) - nearest[:count]
+            bare, targets = p[count:], jax.nn.one_hot(pending.columns, len(self.boost))
+            to_pending = stretch(squared_distances(z[:count], z[count:]), self.laplace)
             density = plain_density(kernels[:count], self.shares)
-            mixed = self.with_pending(p[:count], density, excess, targets * pending.shares[:, None])
+            p = self.with_pending(p[:count], density, to_pending - nearest, targets * pending.shares[:, None])
             if self.correctors:
-                errors = jnp.where(pending.shares[:, None] > 0, targets - p[count:], pending.errors)
-                mixed = self.correctors.predict(
-                    mixed, z[:count], z[count:], errors, (pending.columns >= 0).sum()
-                )
-            logits = jnp.log(mixed)
-        return jnp.c_[jnp.where(self.boost > 0, logits, -jnp.inf), familiarity]
+                errors = jnp.where(pending.shares[:, None] > 0, targets - bare, pending.errors)
+                p = self.correctors.predict(p, z[:count], z[count:], errors, (pending.columns >= 0).sum())
+            nearest = jnp.minimum(nearest, jnp.where(pending.columns >= 0, to_pending, 1e30).min(1)[:, None])
+        logits = jnp.where(self.boost > 0, self.confidence.logits(p, nearest, self.priors), -jnp.inf)
+        return jnp.c_[logits, familiar - self.confidence.remoteness(nearest[:, 0])]
 
 
 _evaluate = jax.jit(RidgePredictor._evaluate)

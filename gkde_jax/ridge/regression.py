@@ -101,14 +101,9 @@ def diagonal(mass: Array, ridge: Array, floor: Any = _LEAST_RIDGE) -> jax.Array:
     return 1 + floor + ridge / jnp.where(mass > 0, mass, 1)
 
 
-def class_scores(distances: jax.Array, weights: Array, sharpness: Array) -> jax.Array:
+def kernel_sums(distances: jax.Array, weights: Array, sharpness: Array) -> jax.Array:
     """Weighted kernel sums `[B,c]`, over the nearest anchor's kernel so that they never underflow."""
     return matmul(kernel(distances - distances.min(1, keepdims=True), sharpness), weights)
-
-
-def unit_rows(scores: Any) -> Any:
-    """Scales each sample's scores to length 1, because their size says little about its class."""
-    return scores / ((scores**2).sum(1, keepdims=True) + 1e-37) ** 0.5
 
 
 def anchor_norms(whitened: jax.Array, mass: Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Chooses the kernel by coordinate descent on the probes' smoothed errors, and then the temperature."""
+"""Chooses the kernel by coordinate descent on the probes' smoothed errors."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.numerics.linalg import unit_rows
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge.metric import fit_metric
 from gkde_jax.ridge.probes import PROBES_AN_ANCHOR, Probes, make_probes, probe_distances, scatter_without
-from gkde_jax.ridge.regression import Selection, class_scores, sharpness_of, solve, unit_rows
+from gkde_jax.ridge.regression import Selection, kernel_sums, sharpness_of, solve
 from gkde_jax.ridge.spheres import fit_spheres
 from gkde_jax.ridge.summary import Summary
 
 # Each kernel's ridge for data without noise, and then the ladders to try from there.
 _RIDGES: dict[str, Any] = {"gaussian": (0.3, [3.0, 30.0], [0.03]), "laplace": (0.05, [0.7, 7.0])}
-_TEMPERATURES = 0.25, 64.0
-# Mixing thins the tails of the noise. On validation data, samples' odds of error were this times the probes'.
-_REAL_ODDS = 1.3
 # With fewer samples a feature, the covariance's small eigenvalues are noise, which the probes do not show.
 _SAMPLES_TO_UNSHRINK = 5
 # Past this, distances are so alike that a narrower kernel did better on validation data. With many classes
@@ -43,15 +41,14 @@ class Choice(NamedTuple):
     ridge: float = 0.3
     balance: float = 0.25
     spheres: float = 0.0
-    #: At 6, a clear winner among ten classes gets about 98%.
-    temperature: float = 6.0
+    #: Whether the sharpness is only a guess, for anchors too few to show how samples spread.
+    guessed: bool = False
 
 
 class _Trial(NamedTuple):
     choice: Choice
     losses: np.ndarray  # Summed over each held-out anchor's probes.
     errors: int
-    logits: jax.Array
 
     def beats(self, other: "_Trial", margin: float) -> bool:
         gains = np.nan_to_num(other.losses, nan=1e9) - self.losses
@@ -66,7 +63,7 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     sharpness = 2.0 if samples > 2 and len(summary.scatter) > _MANY_FEATURES else 1.0
     start = Choice(0.3 if samples > 2 else 0.8, sharpness, _RIDGES[config.kernel][0])._replace(**given)
     if (probes := make_probes(summary, anchors)) is None:
-        return start
+        return start._replace(guessed="sharpness" not in given)
     attempt, coarseness = _trials(summary, probes, config.laplace)
     best = attempt(start)
 
@@ -96,8 +93,7 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     descend("sharpness", *(best.choice.sharpness * step ** np.arange(1, 5) for step in (2.0, 0.5)))
     descend("balance", [0.5], [0.0])
     descend("spheres", [2.0, 16.0], margin=_SPHERES_MARGIN)
-    logits = jax.device_get(best.logits)[:, probes.kept.totals() > 0]
-    return best.choice._replace(temperature=_temperature(logits, best.errors))
+    return best.choice
 
 
 def _trials(
@@ -127,9 +123,8 @@ def _trials(
 
     def attempt(choice: Choice) -> _Trial:
         settings = jax.device_put((probes.kept.boost(choice.balance), np.float32(choice.spheres)))
-        *figures, logits = _judge(scores(*choice[:3]), likelihoods, on_device, *settings)
-        losses, errors = jax.device_get(figures)
-        return _Trial(choice, losses[held], errors, logits)
+        losses, errors = jax.device_get(_judge(scores(*choice[:3]), likelihoods, on_device, *settings))
+        return _Trial(choice, losses[held], errors)
 
     def coarseness(shrinkage: float) -> float:
         among, _, spread = distances(shrinkage)
@@ -150,29 +145,17 @@ def _probe_likelihoods(summary: Summary, probes: Probes) -> jax.Array:
 
 @jax.jit
 def _probe_scores(among: jax.Array, across: jax.Array, kept: Selection, kernel: jax.Array) -> jax.Array:
-    return class_scores(across, solve(among, kept, kernel[0], kernel[1])[1], kernel[0])
+    return kernel_sums(across, solve(among, kept, kernel[0], kernel[1])[1], kernel[0])
 
 
 @jax.jit
 def _judge(
     scores: jax.Array, likelihoods: jax.Array, probes: Probes, boost: jax.Array, weight: float
 ) -> tuple:
-    """Each held-out anchor's smoothed errors, the count of errors, and the logits."""
+    """Each held-out anchor's smoothed errors, and the count of errors."""
     logits = jnp.where(boost > 0, unit_rows(scores * boost) + weight * likelihoods, -1e30)
     true = probes.truth[:, None] == jnp.arange(len(boost))
     margins = (logits.sum(1, where=true) - jnp.where(true, -1e30, logits).max(1)).clip(-1e3, 1e3)
     losses = jax.nn.sigmoid(-margins / (_SMOOTHING * jnp.median(abs(margins)) + 1e-30))
     losses = jax.ops.segment_sum(losses, probes.rows, len(probes.slots))
-    return losses, (~(margins > 0)).sum(), logits
-
-
-def _temperature(logits: np.ndarray, errors: int) -> float:
-    """The factor on the logits at which the mean confidence equals the accuracy, by bisection."""
-    accuracy = 1 / (
-        1 + _REAL_ODDS * (errors + 1) / (len(logits) + 1 - errors)
-    )  # Laplace's rule of succession.
-    gaps, (low, high) = logits - logits.max(1, keepdims=True), _TEMPERATURES
-    while high > 1.01 * low:
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if (1 / np.exp(middle * gaps).sum(1)).mean() < accuracy else (low, middle)
-    return low
+    return losses, (~(margins > 0)).sum()

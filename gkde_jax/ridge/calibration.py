@@ -1,0 +1,122 @@
+"""Sets the confidence so that, on left-out samples, it matches the accuracy."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from continual_jax.numerics import Array
+from continual_jax.numerics.linalg import row_argmin
+from gkde_jax.ridge.confidence import Confidence
+from gkde_jax.ridge.leave_one_out import Draws, LeftOut, draw, left_out
+from gkde_jax.ridge.metric import Noise
+from gkde_jax.ridge.predictor import RidgePredictor
+from gkde_jax.ridge.regression import Selection
+from gkde_jax.ridge.summary import Summary
+
+_TEMPERATURES = np.r_[0.01, 0.05, 0.1, 0.2, np.geomspace(0.3, 16, 32)]
+# The least is not 0, so that no class is ever ruled out.
+_DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
+# Few samples give a noisy accuracy, and few a class a biased one. So it is averaged with the confidence at
+# the usual temperature, which counts as much as it does with this many in all, or with this many a class.
+_FEW_SAMPLES, _FEW_A_CLASS = 10, 4
+# A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times its share.
+_THIN_TAILS = 0.5
+# Any doubt must lower the log-loss, summed over the samples, by this times itself.
+_DOUBT_COST = 30
+# The reach, over the greater of a sample's distance to its class's mean and a remote one's to any anchor.
+_REACH, _REMOTE = 2.0, 0.98
+# With this many samples it is doubled, because new ones pass the columns' ranges, which set the distances.
+_TOO_FEW_FOR_RANGES = 64
+
+
+class _Trial(NamedTuple):
+    """How the left-out samples fared."""
+
+    sure: Any  # [T,N], their confidence at each temperature, without any doubt.
+    unsure: Any  # [N], and in pure doubt.
+    right: Any  # [N]
+    samples: LeftOut
+
+
+def calibrated(
+    summary: Summary,
+    anchors: Selection,
+    fitted: RidgePredictor,
+    factor: jax.Array,
+    ridge: Array,
+    noise: Noise,
+) -> RidgePredictor:
+    """The predictor with its `confidence`, and the familiarity that `known_samples` have."""
+    peaks, sketch_mass, typical, laplace = jax.device_get(
+        (summary.anchors.peak, summary.residuals.mass, noise.typical, fitted.laplace)
+    )
+    counts = np.divide(anchors.mass, peaks[anchors.rows], where=anchors.mass > 0, out=0 * anchors.mass)
+    sizes = np.bincount(anchors.columns, counts)
+    draws = draw(anchors, sizes[anchors.columns], sketch_mass)
+    inputs = jax.device_put((anchors, draws))
+    bare = fitted.replace(columns=None, components=None)
+    trial = jax.device_get(_tried(summary, bare, factor, ridge, noise, *inputs))
+    # A class's only sample cannot be told without it.
+    fair = sizes[anchors.columns[draws.places]] > 1.01
+    temperature, doubt = _usual_temperature(sizes), _DOUBTS[0]
+    if fair.any() and len(sizes) > 1:
+        temperature, doubt = _matched(trial, fair, sizes)
+    nearest, familiarity = trial.samples.nearest, trial.samples.familiarity
+    remote = np.quantile(nearest, _REMOTE) if nearest.max() < 1e29 else 0
+    reach = _REACH * max(remote, typical ** (0.5 if laplace else 1)) or 1e30
+    reach *= 1 + _TOO_FEW_FOR_RANGES / sizes.sum()
+    known = np.sort(familiarity[fair] if fair.any() else familiarity)
+    numbers = map(np.float32, (temperature, doubt, reach, 0))
+    return fitted.replace(confidence=jax.device_put(Confidence(*numbers)), known_samples=known)
+
+
+@jax.jit
+def _tried(
+    summary: Summary,
+    fitted: RidgePredictor,
+    factor: jax.Array,
+    ridge: Array,
+    noise: Noise,
+    anchors: Selection,
+    draws: Draws,
+) -> _Trial:
+    samples, known = left_out(summary, anchors, fitted, factor, ridge, noise, draws), fitted.boost > 0
+
+    def top(settings: jax.Array) -> jax.Array:
+        return Confidence(settings[0], settings[1], None).probabilities(samples.scores, known).max(1)
+
+    tops = jax.lax.map(top, np.array([*((t, 0) for t in _TEMPERATURES), (1, 1)], np.float32))
+    right = row_argmin(jnp.where(known, -samples.scores, jnp.inf)) == anchors.columns[draws.places]
+    return _Trial(tops[:-1], tops[-1], right, samples._replace(scores=samples.scores[:0]))
+
+
+def _usual_temperature(sizes: np.ndarray) -> float:
+    """The best on validation data grew with the log of the classes. With one sample a class, it errs low."""
+    return (0.8 + 0.55 * math.log(len(sizes))) * (1 - 0.4 / sizes.mean() ** 2)
+
+
+def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """For each doubt, the temperature at which confidence meets accuracy. Returns the likeliest pair."""
+    sure, unsure, right = (figures[..., fair] for figures in trial[:3])
+    samples, logs = sizes.sum(), np.log(_TEMPERATURES)
+    means, weight = (
+        sure.mean(1, np.float64),
+        _FEW_SAMPLES / samples + min(2, (_FEW_A_CLASS / sizes.mean()) ** 2),
+    )
+    usual = np.interp(math.log(_usual_temperature(sizes)), logs, means)
+    # Jeffreys' estimate, so that no run of successes makes it certain.
+    evidence = min(samples, len(right))
+    accuracy = (right.mean() * evidence + 0.5) / (evidence + 1)
+    accuracy /= accuracy + (1 - accuracy) * (1 + _THIN_TAILS * trial.samples.mixed)
+    wanted = ((accuracy + weight * usual) / (1 + weight) - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
+    places = np.interp(wanted, np.maximum.accumulate(means), np.arange(len(logs))).clip(0, len(logs) - 1.001)
+    low, part = places.astype(int), places[:, None] % 1
+    tops = ((1 - part) * sure[low] + part * sure[low + 1]) * (1 - _DOUBTS[:, None]) + _DOUBTS[
+        :, None
+    ] * unsure
+    losses = -np.log(np.where(right, tops, 1 - tops).clip(1e-3)).mean(1)
+    best = (evidence * losses + _DOUBT_COST * _DOUBTS).argmin()
+    return math.exp(np.interp(places[best], np.arange(len(logs)), logs)), _DOUBTS[best]

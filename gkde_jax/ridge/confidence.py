@@ -1,0 +1,66 @@
+"""From the regression's class scores to probabilities, and to a measure of how familiar a sample is."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from continual_jax.numerics import Array
+from continual_jax.numerics.linalg import dot_products, unit_rows
+
+#: Scores estimate probabilities, so their logarithm is the natural logit. Below about one over this they are
+#: noise, and may be negative, so a softplus takes over.
+SLOPE = 10.0
+# Past the reach, the scores' weight against the priors falls as this power of the distance.
+_FALL = 8
+# The cosine's weight in the familiarity, beside the regression's score. From 1 to 2 did about as well.
+_COSINE = 1.5
+
+
+class Confidence(NamedTuple):
+    """Its arrays are scalars."""
+
+    temperature: Any
+    #: The share of labels that are as good as random, which caps the confidence.
+    doubt: Any
+    #: The distance from the nearest anchor at which the priors count as much as the scores.
+    reach: Any
+    #: Where the softplus bends. Far above the scores, it leaves their logits linear.
+    knee: Any = 0.0
+
+    def probabilities(self, scores: jax.Array, known: Array) -> jax.Array:
+        """`[B,c]`, from scores of about unit length. Only the `known` columns get any."""
+        sure, unsure = (
+            jax.nn.softmax(jnp.where(known, logits, -1e30))
+            # The doubt is spread almost evenly, but keeps the unlikely classes in order.
+            for logits in (self.temperature * _log_softplus(SLOPE * scores - self.knee), scores / SLOPE)
+        )
+        return (1 - self.doubt) * sure + self.doubt * unsure
+
+    def logits(self, p: jax.Array, nearest: jax.Array, priors: Array) -> jax.Array:
+        """Those of `p` near the data, and those of the `priors` far from it. `nearest` is `[B,1]`."""
+        trust = 1 / (1 + (nearest / self.reach).clip(0, 1e4) ** _FALL)
+        return trust * jnp.log(jnp.maximum(p, 1e-37)) + (1 - trust) * jnp.log(jnp.maximum(priors, 1e-37))
+
+    def remoteness(self, nearest: jax.Array) -> jax.Array:
+        """0 within the reach. It orders the samples that are too far for any kernel to tell apart."""
+        return jnp.log(jnp.maximum(nearest / self.reach, 1))
+
+
+def _log_softplus(t: jax.Array) -> jax.Array:
+    # Below -6 it is t itself to within 0.002, and the exponential would soon lose its digits beside 1.
+    return jnp.log(jnp.log(1 + jnp.exp(t.clip(-6, 30)))) + jnp.minimum(t + 6, 0)
+
+
+def directions(means: jax.Array, variance: Array) -> jax.Array:
+    """Whitened class means at unit length. One that is within a deviation of the centre has less."""
+    return means * jax.lax.rsqrt((means**2).sum(-1, keepdims=True) + variance)
+
+
+def cosines(z: jax.Array, toward: Array) -> jax.Array:
+    return dot_products(unit_rows(z), toward)
+
+
+def familiarity(scores: jax.Array, cosines: jax.Array) -> jax.Array:
+    """`[B]`. The best score falls between classes and away from all, and the cosine where none is typical."""
+    return scores.max(1) + _COSINE * cosines.max(1)
