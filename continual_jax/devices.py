@@ -6,6 +6,7 @@ With one device nothing is sharded, so a laptop pays nothing for this.
 
 import contextlib
 import functools
+import operator
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -188,6 +189,14 @@ def require_same(text: str, message: str) -> None:
         raise ValueError(message)
 
 
+def from_each_host(function: Callable[[int], Any]) -> list:
+    """Each host calls `function` with its own number, and gets all the results. Their shapes must agree."""
+    with failing_together():
+        mine = jax.device_get(function(jax.process_index()))
+    stacked = multihost_utils.process_allgather(mine)
+    return [jax.tree.map(operator.itemgetter(host), stacked) for host in range(num_hosts())]
+
+
 def by_shares(function: Callable[[slice], np.ndarray], count: int) -> np.ndarray:
     """`function(slice(0, count))`, of which each host computes a share."""
     if num_hosts() == 1:
@@ -195,10 +204,9 @@ def by_shares(function: Callable[[slice], np.ndarray], count: int) -> np.ndarray
     size = -(-count // num_hosts())
     # The last shares overlap, so that all have one shape.
     shares = [slice(start, start + size) for start in np.minimum(np.arange(num_hosts()) * size, count - size)]
-    with failing_together():
-        mine = function(shares[jax.process_index()])
-    whole = np.empty((count, *mine.shape[1:]), mine.dtype)
-    for share, rows in zip(shares, multihost_utils.process_allgather(mine), strict=True):
+    parts = from_each_host(lambda host: function(shares[host]))
+    whole = np.empty((count, *parts[0].shape[1:]), parts[0].dtype)
+    for share, rows in zip(shares, parts, strict=True):
         whole[share] = rows
     return whole
 

@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import column_or_1d
 
-from continual_jax import prequential
+from continual_jax import corrections, prequential
 from continual_jax.anytime import Batch
+from continual_jax.backbones import Backbone
 from continual_jax.backbones.extraction import host_features
 from continual_jax.data import in_batches
 from continual_jax.data.checks import as_labels, as_weights, with_stranger
@@ -48,7 +49,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     Args:
       preset: `"default"`, `"stream"` for time-ordered data, or `"paper"` for the method as published.
       backbone: `"auto"` chooses from the data. Otherwise a backbone's name, a function from a batch of
-        inputs to features, a Linen module, or a `(Linen module, variables)` pair.
+        inputs to features, a Linen module, a `(Linen module, variables)` pair, or another's `backbone_`.
       config: any other settings by dotted name, such as `{"pool.anchors_per_class": 64}`.
       random_state: the seed.
     """
@@ -108,6 +109,12 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         return ModelPredictor(backbone, head, np.argsort(model.labels))
 
     @property
+    def backbone_(self) -> Backbone:
+        """The fitted backbone. Estimators that are given it as their `backbone` can be merged."""
+        with library_settings():
+            return self.model_.on_schedule.backbone
+
+    @property
     def holds_raw_samples_(self) -> bool:
         """Whether a training sample, or its features, could be read from what `save` writes."""
         return self.model_.holds_raw_samples
@@ -141,6 +148,33 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         self._fitted = fitted._replace(model=model)
         return predictions
 
+    def forget(self, labels: Any) -> Self:
+        """Drops a class, or several."""
+        return self._correct(corrections.forget, labels)
+
+    def rename(self, mapping: Mapping[Any, Any]) -> Self:
+        """Gives classes new labels, all at once. Those that end with the same label are joined."""
+        return self._correct(corrections.rename, mapping)
+
+    def unlearn(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Takes back samples, given with the labels and weights that they were learned with."""
+        x, y = self._labelled(self._current, X, y)
+        return self._correct(
+            corrections.unlearn, x, y, as_weights(1 if sample_weight is None else sample_weight, len(y))
+        )
+
+    def merge(self, other: "ContinualClassifier") -> Self:
+        """Adds all that `other` has learned, with the same method and backbone. `other` stays as it is."""
+        if not isinstance(other, ContinualClassifier) or other is self:
+            raise ValueError(f"merge takes another fitted {type(self).__name__}")
+        return self._correct(corrections.merge, other.model_)
+
+    @library_settings()
+    def _correct(self, correction: Callable[..., Model], *arguments: Any) -> Self:
+        old = self._current
+        self._fitted = old._replace(model=correction(old.model, *arguments))
+        return self
+
     def _continued(self) -> _Fitted | None:
         old = getattr(self, "_fitted", None)
         if old and old.parameters != self._parameters:
@@ -150,6 +184,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     @property
     def _parameters(self) -> tuple:
         backbone = self.backbone[0] if isinstance(self.backbone, tuple) else self.backbone
+        backbone = backbone.config if isinstance(backbone, Backbone) else backbone
         return self.preset, backbone, dict(self.config or {}), self.random_state
 
     def _refuse_new_settings(self, old: _Fitted) -> None:
@@ -188,8 +223,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _labelled(self, old: _Fitted | None, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        if old:
-            x = later_inputs(self, X, old.model.backbone)
+        if old or isinstance(self.backbone, Backbone):
+            x = later_inputs(self, X, old.model.backbone if old else self.backbone)
         else:
             side = self._config().stream.image_side
             x = first_inputs(X, side, lambda row: self._start(Batch(row, np.zeros(1), np.ones(1))))
@@ -207,6 +242,8 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
     def _config(self) -> Config:
         name = self.backbone if isinstance(self.backbone, str) else "custom"
         overrides = {"seed": self.random_state or 0, "backbone.name": name, **(self.config or {})}
+        if isinstance(self.backbone, Backbone):
+            overrides |= self.backbone.config.flat()
         return self.method_type.config_type.create(self.preset, overrides)
 
     def _start(self, first: Batch) -> _Fitted:

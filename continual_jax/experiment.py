@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from continual_jax.backbones import FITTING_SAMPLES
+from continual_jax.backbones import FITTING_SAMPLES, Backbone
 from continual_jax.data import Dataset, load_for_run
 from continual_jax.data.cells import CATEGORY
 from continual_jax.data.columns import Columns, Rows
@@ -29,7 +29,7 @@ from continual_jax.run import metrics
 from continual_jax.run.adapting import Adapting
 from continual_jax.run.loop import Loop, Position
 from continual_jax.run.scalars import SCALARS
-from continual_jax.run.streams import Stream, make_stream
+from continual_jax.run.streams import Samples, Stream, make_stream
 from continual_jax.settings import Config
 from continual_jax.storage.files import write_text
 from continual_jax.storage.models import load_model, model_parts, saved_config
@@ -55,6 +55,7 @@ def run(
     workdir: epath.PathLike | None = None,
     *,
     start_from: epath.PathLike | None = None,
+    backbone_from: epath.PathLike | None = None,
     cache_dir: str | None = None,
     checkpoint_seconds: float | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -69,6 +70,7 @@ def run(
       workdir: gets the model, `results.json` and the logs. The default is a folder under `runs/` that is
         named after the method, the data and the config.
       start_from: a saved model to go on teaching. It may be `workdir` itself.
+      backbone_from: a saved model whose fitted backbone a new model takes, so that the two can be merged.
       cache_dir: keeps the features of a frozen image network, for other runs on the same images.
       checkpoint_seconds: the least time between checkpoints. The default keeps their cost under 5%.
       on_progress: is told how many training samples are done, and how many there are.
@@ -79,8 +81,13 @@ def run(
       Interrupted: on SIGTERM or Ctrl-C, after saving.
     """
     started = time.monotonic()
-    source = None if start_from is None else Store(start_from)
-    saved = source.manifest() if source else None
+    if start_from is not None and backbone_from is not None:
+        raise ValueError("give --model or --backbone_from, not both")
+    source, donor = (None if folder is None else Store(folder) for folder in (start_from, backbone_from))
+    saved = source.manifest() if source else donor.manifest() if donor else None
+    backbone = load_model(donor, [method])[0].backbone if donor else None
+    if backbone:
+        config = config.create(config.preset, config.flat() | backbone.config.flat())
     data = load_for_run(dataset, config, saved) if isinstance(dataset, str) else dataset
     whole = make_stream(data, config.stream, config.seed)
     position = Position(data.fingerprint(), source is not None, standard_order=True)
@@ -93,7 +100,7 @@ def run(
     with contextlib.ExitStack() as stack:
         with failing_together():
             stack.enter_context(store.locked())
-            model, position, resumed = _open(method, config, whole, store, source, position)
+            model, position, resumed = _open(method, config, whole, store, source, position, backbone)
             if config.stream.order_seed is not None and not position.standard_order:
                 on_note(_FORMER_ORDER)
                 whole = make_stream(data, config.stream, config.seed, np.random.default_rng)
@@ -113,7 +120,7 @@ def run(
             on_note(f"The data's own ids define {len(stream.ids)} tasks: {listed(stream.ids)}.")
         counts = _count_samples(whole, stream, data.held_out or config.stream.validation > 0, on_note)
         adapting = Adapting(store, checkpoint_seconds, on_progress, on_note)
-        if not (resumed or source):
+        if not (resumed or source or donor):
             model = adapting.adapt(model, stream)
         position.seconds += time.monotonic() - started
         loop = Loop(model, stream, store, position, checkpoint_seconds, cache_dir)
@@ -226,6 +233,7 @@ def _open(
     store: Store,
     source: Store | None,
     fresh: Position,
+    backbone: Backbone | None,
 ) -> tuple[Model, Position, bool]:
     """The workdir's model, which is then resumed, or else the one to start from, or a new one."""
     settings = {"preset": config.preset} | config.flat()
@@ -241,7 +249,10 @@ def _open(
                 )
             if manifest["run"]["continued"] != fresh.continued and not in_place:
                 raise ValueError(f"{store.folder} holds a run that differs in whether it was given --model")
-            return load_model(store, [method])[0], Position(**manifest["run"]), True
+            model = load_model(store, [method])[0]
+            if backbone:
+                model.backbone.shift_from(backbone)
+            return model, Position(**manifest["run"]), True
     else:
         refuse_stray_results(store)
 
@@ -250,15 +261,20 @@ def _open(
         labels = np.unique(np.concatenate([samples.y for _, samples in stream.stages]))
         # A task-free model must not depend on where the first task ends.
         x = stream.opening(FITTING_SAMPLES) if method.task_free else start.x
-        return Model.create(method, config, start.described(x), labels), fresh, False
+        model = Model.create(method, config, start.described(x), labels, backbone)
+        return _suited(model, start) if backbone else model, fresh, False
     refuse_other_settings(source, method, {k: v for k, v in settings.items() if not k.startswith("stream.")})
     model = load_model(source, [method])[0].caught_up
     model = model.but(method=dataclasses.replace(model.method, config=config))
-    # Inputs or labels that do not suit the model must fail before anything is written.
+    return _suited(model, start), dataclasses.replace(fresh, known=len(model.taught)), False
+
+
+def _suited(model: Model, start: Samples) -> Model:
+    """Inputs or labels that do not suit the model must fail before anything is written."""
     table = isinstance(start.source, Rows)
     model.backbone.prepare(model.backbone.checked(start.source if table else start.x)[:FITTING_SAMPLES])
     model.class_numbers(start.y)
-    return model, dataclasses.replace(fresh, known=len(model.taught)), False
+    return model
 
 
 def refuse_stray_results(store: Store) -> None:

@@ -147,6 +147,36 @@ class Method(abc.ABC, Generic[State]):
         return cls.paper if cls.paper and isinstance(config, cls.paper.config_type) else cls
 
 
+class Correctable(Method[State]):
+    """A method whose state can be corrected without the old samples. These run on the host."""
+
+    @abc.abstractmethod
+    def class_weights(self, state: State) -> np.ndarray:
+        """The total weight of each class number's samples, up to the last that has any."""
+
+    @abc.abstractmethod
+    def relabel(self, state: State, numbers: np.ndarray) -> State:
+        """`numbers` has each class's new one. Classes that share one are joined, and -1 drops a class."""
+
+    @abc.abstractmethod
+    def unlearn(self, state: State, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> State:
+        """The state without samples that it has learned."""
+
+    @abc.abstractmethod
+    def merge(
+        self, state: State, other: State, numbers: np.ndarray, shift: Any = 0, one_task: bool = False
+    ) -> State:
+        """One state of all that both have learned.
+
+        Args:
+          state: whose class numbers and features the result has.
+          other: the state to add.
+          numbers: the new number of each of its classes.
+          shift: what to add to its features.
+          one_task: whether it is part of the latest task of `state`.
+        """
+
+
 def numbered_parts(name: str, trees: Iterable[PyTree]) -> Parts:
     """A part for each frozen tree, so that it is written once."""
     return {f"{name}-{i}": tree for i, tree in enumerate(trees)}

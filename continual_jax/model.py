@@ -51,7 +51,7 @@ class Model:
     opening: Batch | None = None
     #: The features of the samples since the last update.
     waiting: Batch | None = None
-    #: The `sample_ids` of what commands have taught it, in order.
+    #: What commands have taught it, in order, as `taught.entries`.
     taught: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
     #: The predictor, if it was saved with this state.
     fitted: Predictor | None = None
@@ -74,10 +74,10 @@ class Model:
           config: its config, or that of its published form.
           x: the start of the stream, which the backbone is fitted on.
           labels: the classes known ahead, in the order of their numbers.
-          custom: the backbone, if the config names `custom`.
+          custom: the backbone, if the config names `custom`, or a fitted one whose settings it has.
           weights: those of `x`.
         """
-        backbone = Backbone.fit(config, x, custom, weights)
+        backbone = custom if isinstance(custom, Backbone) else Backbone.fit(config, x, custom, weights)
         check_limit(backbone.dimension, MAX_FEATURES, "features", "use a backbone, or reduce the dimension")
         method = kind.for_config(config)(config, backbone)
         return cls(method, backbone, method.init(backbone.dimension, len(labels)), labels)
@@ -85,6 +85,8 @@ class Model:
     @classmethod
     def start(cls, kind: type[Method], config: Config, first: Batch, custom: Any = None) -> "Model":
         """An untrained model to `teach`, beginning with `first`, which may be too few for its backbone."""
+        if isinstance(custom, Backbone):
+            return cls.create(kind, config, first.x, first.y[:0], custom)
         size = _opening_size(kind, choose_backbone(first.x.shape[1:], config))
         x, y, weights = first.rows(0, size if kind.task_free else None)
         model = cls.create(kind, config, x, y[:0], custom, weights)

@@ -98,6 +98,10 @@ class BackboneConfig:
     grid: int = setting(3, "patches, one layer: pooling cells along each side.", least=1)
     mirror: bool = setting(False, "patches: averages with the mirror image. Suits photographs, not text.")
 
+    def flat(self) -> dict[str, Any]:
+        """The settings that make another model use this backbone as it is."""
+        return {f"backbone.{name}": value for name, value in vars(self).items() if name != "adapt"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:

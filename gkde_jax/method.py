@@ -15,14 +15,15 @@ from continual_jax.numerics.moments import ENOUGH_TO_TAME, Groups, first_match
 from gkde_jax.bank import ModelBank
 from gkde_jax.config import GKDEConfig, PaperGKDEConfig
 from gkde_jax.ridge import format_1
+from gkde_jax.ridge.editing import Draft
 from gkde_jax.ridge.fitting import Fit, fit
 from gkde_jax.ridge.method import RidgeMethod
 from gkde_jax.ridge.summary import (
     LEAST_TO_MERGE,
     Summary,
     add,
+    compiled_merge,
     empty_summary,
-    merge,
     reveals_samples,
 )
 from gkde_jax.ridge.ward import is_lone
@@ -99,7 +100,7 @@ class GKDE(RidgeMethod[Summary]):
         return state, {}
 
     def _merge(self, state: Summary, least: int) -> Summary:
-        return _merge(state, self.config.pool, jax.device_put(np.int32(least)))[0]
+        return compiled_merge(state, self.config.pool, jax.device_put(np.int32(least)))[0]
 
     def fit(self, state: Summary) -> Fit:
         return fit(self.end_task(state), self.config.pool)
@@ -123,6 +124,13 @@ class GKDE(RidgeMethod[Summary]):
     def merged(self, state: Summary) -> Summary:
         return self.end_task(state)
 
+    def draft(self, state: Summary) -> Draft:
+        return Draft.of(state)
+
+    def from_draft(self, draft: Draft, state: Summary) -> Summary:
+        draft = draft.joined(draft.labels)
+        return draft.packed(self.init(len(draft.scatter), len(draft.mass)), self.config.pool)
+
     def holds_raw_samples(self, state: Summary) -> bool:
         return reveals_samples(state)
 
@@ -140,5 +148,4 @@ def _add_block(summary: Summary, task: jax.Array, x: jax.Array, y: jax.Array, we
     return add(summary, _locate_class, x, jnp.full_like(y, task), y, weights)
 
 
-_merge = jax.jit(merge, static_argnums=1, donate_argnums=0)
 _next_task = jax.jit(lambda groups: groups.num_owners)

@@ -23,6 +23,7 @@ flags.DEFINE_string(
 )
 flags.DEFINE_string("output", "predictions.csv", "The CSV file to write.")
 flags.DEFINE_integer("top", 3, "How many of the likeliest labels each row has.", lower_bound=1)
+flags.DEFINE_float("unknown_rate", 0.05, "The share of known classes' inputs that may be marked unknown.")
 flags.DEFINE_string("label", "", "A table's column of true labels, if not the one that the model learned.")
 flags.DEFINE_string("weights", None, "Where the backbone's pretrained weights are, if they have moved.")
 flags.DEFINE_list("method", [], f"For a model that is not the library's: {OWN}.")
@@ -33,7 +34,7 @@ def main() -> None:
     model = load_model(Store(FLAGS.model), known_methods(FLAGS.method), FLAGS.weights)[0]
     source = epath.Path(FLAGS.input)
     column = label_column(model, source, FLAGS.label)
-    predicted = write_predictions(model, source, FLAGS.output, FLAGS.top, column)
+    predicted = write_predictions(model, source, FLAGS.output, FLAGS.top, column, FLAGS.unknown_rate)
     print(f"Wrote {len(predicted)} rows to {FLAGS.output}")
     try:
         comparison = compare(model, source, column, predicted)

@@ -20,6 +20,7 @@ _REFUSED = (
     "scenario",
     "num_tasks",
     "model",
+    "backbone_from",
     "cache_dir",
     "distributed",
     "coordinator",

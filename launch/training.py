@@ -39,6 +39,9 @@ flags.DEFINE_string(
 flags.DEFINE_integer("seed", None, "0 if not given.")
 flags.DEFINE_string("workdir", None, "Gets the model and results.json; a folder under runs/ if not given.")
 flags.DEFINE_string("model", None, "A saved model to add this data to. It brings its own settings.")
+flags.DEFINE_string(
+    "backbone_from", None, "A saved model whose fitted backbone a new one takes, for merging."
+)
 flags.DEFINE_string("cache_dir", f"{CACHE}/features", "Keeps pretrained features; empty for no cache.")
 flags.DEFINE_float("checkpoint_seconds", None, "The least time between checkpoints.", lower_bound=0)
 flags.DEFINE_bool("distributed", False, "Joins the hosts of a Slurm job, an MPI job or a TPU slice.")
@@ -185,6 +188,7 @@ def train(method: type[Method], config: Config, workdir: epath.PathLike | None) 
             FLAGS.dataset,
             workdir,
             start_from=FLAGS.model,
+            backbone_from=FLAGS.backbone_from,
             cache_dir=FLAGS.cache_dir,
             checkpoint_seconds=FLAGS.checkpoint_seconds,
             **callbacks,

@@ -54,6 +54,10 @@ class Drift(NamedTuple):
             *masks, np.zeros(slots, np.int32), *(np.zeros(shape, np.float32) for shape in (slots, (), 2))
         )
 
+    def for_slots(self, slots: np.ndarray) -> "Drift":
+        """For groups that were in these slots, or for -1 are new."""
+        return Drift._make([*(a[..., slots] * (slots >= 0) for a in self[:4]), *self[4:]])
+
     def active(self, prototypes: Groups) -> jax.Array:
         return (prototypes.mass > 0) & ~self.suspended
 

@@ -19,6 +19,7 @@ from continual_jax.numerics.batching import BLOCK, bucket, copied, in_blocks, pa
 from continual_jax.numerics.moments import LABELS, Groups, Ranges, first_match
 from gkde_jax import PoolConfig
 from gkde_jax.ridge import format_1, summary
+from gkde_jax.ridge.editing import Draft
 from gkde_jax.ridge.fitting import Fit, fit
 from gkde_jax.ridge.method import RidgeMethod
 from gkde_jax.ridge.schedule import most_waiting
@@ -30,8 +31,10 @@ from oddl_jax.paper import PaperODDL, format_1_memory
 from oddl_jax.prototypes import assess, compare
 from oddl_jax.router import Router, empty_router, route
 
-# After a change of meaning, refits come as they did when the stream was this long.
+# After an event, refits come as they did when the stream was this long.
 _RESTART = 64
+# A correction that leaves under this share of a new meaning's samples undoes the change.
+_LOST = 0.25
 
 
 class _Ahead(NamedTuple):
@@ -40,7 +43,7 @@ class _Ahead(NamedTuple):
     router: Router
     routed: int
     next_test: int
-    #: Where the stream began, and where its labels have changed their meaning.
+    #: Where the stream began, and where its events were.
     changes: list[int]
     #: Whether the router has met more groups than it has slots.
     overflowed: bool
@@ -124,6 +127,26 @@ class ODDL(RidgeMethod[ODDLState]):
         active = ~suspended[_slots_in(router.prototypes, pool.groups)] if suspended.any() else None
         return fit(pool, self.config.pool, active=active)
 
+    def draft(self, state: ODDLState) -> Draft:
+        return Draft.of(self._ended(state).summary)
+
+    def draft_in_use(self, state: ODDLState) -> Draft:
+        router, pool = self.merged(state)
+        return Draft.of(pool).only(~np.asarray(router.drift.suspended)[: int(pool.groups.size)])
+
+    def from_draft(self, draft: Draft, state: ODDLState) -> ODDLState:
+        owners = np.unique(draft.owners, return_inverse=True)[1].clip(max=self.config.max_components - 1)
+        draft = draft.but(owners=owners).joined(owners * LABELS + draft.labels)
+        empty = self.init(len(draft.scatter), max(len(draft.mass), draft.labels.max() + 1))
+        pool, old = draft.packed(empty.summary, self.config.pool), jax.device_get(self.merged(state).router)
+        origins = pad_rows(draft.origins, len(empty.router.prototypes.mass), -1)
+        drift = old.drift.for_slots(origins)
+        if _has_lost_its_change(old, draft):
+            drift = drift._replace(suspended=drift.suspended & ~drift.concepts[0])
+        if drift.suspended[: len(draft.mass)].all():  # Otherwise nothing could answer.
+            drift = empty.router.drift
+        return _with_prototypes(old._replace(drift=drift), pool, len(origins))
+
     def events(self, state: ODDLState) -> list[Event]:
         return state.router.events.read()
 
@@ -133,7 +156,7 @@ class ODDL(RidgeMethod[ODDLState]):
         return older if older >= BLOCK // 2 else 0
 
     def schedule(self, state: ODDLState, waiting: Batch, notes: Any) -> tuple[list[Refit], Any]:
-        """Refits at a change of meaning too, and soon after it. `notes` is an `_Ahead`."""
+        """Refits at each event too, and soon after it. `notes` is an `_Ahead`."""
         ahead, count = notes or self._noted(state.router, 0, None), len(waiting.y)
         if count >= ahead.next_test:
             ahead = self._look_ahead(ahead, waiting)
@@ -176,7 +199,7 @@ class ODDL(RidgeMethod[ODDLState]):
 
     def _noted(self, router: Router, count: int, at_refit: tuple[int, Router] | None) -> _Ahead:
         groups, seen, used = jax.device_get((router.prototypes.size, router.samples_seen, router.memory.size))
-        changes = [0, *(event.position for event in router.events.read() if event.kind != "new")]
+        changes = [0, *(event.position for event in router.events.read())]
         free = room(router.memory._replace(size=int(used)), int(seen), self.config.round_size)
         changes = [position + count - int(seen) for position in changes]
         return _Ahead(router, count, count + free, changes, groups > len(router.prototypes.mass), at_refit)
@@ -202,6 +225,15 @@ class ODDL(RidgeMethod[ODDLState]):
         return self.parts(_with_summary_means(ODDLState(router, pool))) | {"predictor": predictor}
 
 
+def _has_lost_its_change(router: Router, draft: Draft) -> bool:
+    """Whether the samples that showed the latest change of meaning have been taken back."""
+    (_, labels, mass, *_), drift, kept = jax.device_get(router.prototypes), router.drift, draft.origins >= 0
+    left = np.bincount(draft.origins[kept], draft.mass[kept], len(mass))
+    disputed = np.isin(labels, labels[drift.suspended & (left > 0)])
+    replacing = disputed & ~drift.suspended & ~drift.concepts[0]
+    return bool(left[replacing].sum() < _LOST * mass[replacing].sum())
+
+
 def _slots_in(prototypes: Groups, groups: Groups) -> np.ndarray:
     """The slot of each group's prototype, and any for padding."""
     ours, theirs = (
@@ -214,16 +246,17 @@ def _slots_in(prototypes: Groups, groups: Groups) -> np.ndarray:
 
 def _with_summary_means(state: ODDLState) -> ODDLState:
     """Takes the prototypes from the summary. Any difference between the two could give a sample away."""
-    router, groups = state.router, jax.device_get(state.summary.groups)
-    prototypes = jax.tree.map(lambda a: a[: len(router.prototypes.mass)] if a.ndim else a, groups)
-    drift = jax.device_get(router.drift)
+    router, slots = state.router, len(state.router.prototypes.mass)
+    drift, groups = jax.device_get((router.drift, state.summary.groups))
     if drift.last_seen.any():
-        slots, real = _slots_in(router.prototypes, prototypes), prototypes.mass > 0
-        drift = drift._make([*(a[..., slots] * real for a in drift[:4]), *drift[4:]])
+        drift = drift.for_slots(np.where(groups.mass > 0, _slots_in(router.prototypes, groups), -1)[:slots])
+    return _with_prototypes(router._replace(drift=drift), state.summary, slots)
+
+
+def _with_prototypes(router: Router, pool: summary.Summary, slots: int) -> ODDLState:
+    prototypes = jax.tree.map(lambda a: a[:slots] if a.ndim else a, jax.device_get(pool.groups))
     # The router's ranges may reach to a sample that the summary's do not.
-    return state._replace(
-        router=router._replace(prototypes=prototypes, drift=drift, ranges=state.summary.ranges)
-    )
+    return ODDLState(router._replace(prototypes=prototypes, ranges=pool.ranges), pool)
 
 
 def _locate_or_shelter(

@@ -58,6 +58,14 @@ def contains_a_sample(parts, x):
     return bool(rows) and cdist(x, np.concatenate(rows)).min() < 0.1
 
 
+def float64_probabilities(sums, confidence):
+    """What a default makes of its kernel sums, near the data."""
+    scores = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    sure, unsure = np.log1p(np.exp(10 * scores)) ** float(confidence.temperature), np.exp(scores / 10)
+    doubt = float(confidence.doubt)
+    return (1 - doubt) * sure / sure.sum(1, keepdims=True) + doubt * unsure / unsure.sum(1, keepdims=True)
+
+
 def new_model(variant, x, labels=(), **overrides):
     return Model.create(*configure(variant, **overrides), x, np.array(labels, int))
 

@@ -17,17 +17,21 @@ HEADS = {"batch_size": 30, "epochs": 2, "stream.num_tasks": 3}
 #: Each run's variant and overrides, and whether it reads the image folder.
 RUNS = {
     "patches": ("gkde", PATCHES, True),
+    "shared": ("gkde", {"stream.num_tasks": 2}, False),
     "heads": ("gkde-paper", HEADS, False),
     "trunks": ("gkde-paper", HEADS | {"backbone.name": "mlp", "backbone.width": 16}, False),
     "neural": ("oddl-paper", {"batch_size": 30, "steps": 2, "stream.num_tasks": 3}, False),
 }
 DATA = blobs(size=41, test_size=11)
+LARGE = blobs(size=701, test_size=11)  # So that each host learns a share, and splits a class with the other.
 
 
 def run_all(folder, output):
     for name, (variant, overrides, reads_images) in RUNS.items():
         kind, config = configure(variant, **overrides, **{"stream.evaluations": 1})
-        experiment.run(kind, config, folder if reads_images else DATA, Path(output, name))
+        experiment.run(
+            kind, config, folder if reads_images else LARGE if name == "shared" else DATA, Path(output, name)
+        )
 
 
 def training_sums_over_devices():

@@ -200,7 +200,9 @@ def test_every_host_gets_all_tfds_labels(monkeypatch):
     monkeypatch.setattr(devices, "num_hosts", lambda: 2)
     monkeypatch.setattr(devices, "highest", lambda value: value)
     # The hosts take turns: the first records what it sends, and the second receives that.
-    for host, gather in enumerate([lambda x: sent.append(x) or [x, x], lambda x: [sent.pop(0), x]]):
+    for host, gather in enumerate(
+        [lambda x: sent.append(x) or np.stack([x, x]), lambda x: np.stack([sent.pop(0), x])]
+    ):
         monkeypatch.setattr("jax.process_index", lambda host=host: host)
         monkeypatch.setattr(devices.multihost_utils, "process_allgather", gather)
         data = load_dataset("tiny_digits")

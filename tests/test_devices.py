@@ -69,9 +69,20 @@ def test_four_devices_and_two_hosts_match_one_device(tmp_path):
         results = [json.loads((workdir / "results.json").read_text()) for workdir in workdirs]
         answers = [scores(load_model(Store(w), [GKDE, ODDL])[0], x).probabilities() for w in workdirs]
         for result, answer in zip(results[1:], answers[1:], strict=True):
-            np.testing.assert_allclose(answer, answers[0], atol=2e-3, err_msg=name)
+            np.testing.assert_allclose(
+                answer, answers[0], atol=0.05 if name == "shared" else 2e-3, err_msg=name
+            )
             for key in ("accuracy_matrix", "routing", "within_task_accuracy"):
                 assert result[key] == results[0][key], name
+    one, shared = (
+        load_model(Store(tmp_path / spread / "shared"), [GKDE])[0].state for spread in ("one", "hosts")
+    )
+    assert not np.array_equal(one.anchors.points, shared.anchors.points)
+    for ours, theirs in [
+        (one.groups, shared.groups),
+        (np.tril(one.scatter) / 4206, np.tril(shared.scatter) / 4206),
+    ]:
+        jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-4), ours, theirs)
 
 
 def two_commands(*arguments, second=()):

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import blobs, classifier, contains_a_sample, features, saved_digest
+from helpers import blobs, classifier, contains_a_sample, features, float64_probabilities, saved_digest
 from scipy.spatial.distance import cdist
 
 from continual_jax.storage.store import Store
@@ -60,9 +60,8 @@ def test_appended_samples_match_a_float64_regression():
     expected = (across @ np.linalg.solve(gram, targets))[
         :, base.columns[model.model_.class_numbers(np.arange(6))]
     ]
-    expected = np.exp(float(base.temperature) * expected / np.linalg.norm(expected, axis=1, keepdims=True))
     np.testing.assert_allclose(
-        model.predict_proba(HARD.x_test), expected / expected.sum(1, keepdims=True), atol=2e-3
+        model.predict_proba(HARD.x_test), float64_probabilities(expected, base.confidence), atol=2e-3
     )
 
 

@@ -40,7 +40,11 @@ def test_vectors_keep_their_labels_and_lose_their_raw_samples(tmp_path, capfd):
     model.partial_fit(DATA.x_test[:7], names[DATA.y_test[:7]])
     samples = np.r_[DATA.x_train, DATA.x_test[:7]] - origin
     assert contains_a_sample(model.predictor_, samples)
-    assert served(model, DATA.x_test, tmp_path) == {
+    metadata = served(model, DATA.x_test, tmp_path)
+    assert np.mean(
+        -model.score_samples(DATA.x_test) > metadata.pop("novelty_limits")["0.2"]
+    ) == pytest.approx(0.2, abs=0.1)
+    assert metadata == {
         "labels": sorted([*names, "unseen"]),
         "holds_raw_samples": False,
     }

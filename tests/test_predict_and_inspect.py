@@ -57,7 +57,9 @@ def test_the_command_ranks_labels_and_scores_them(tmp_path):
         pd.read_csv(tmp_path / "predictions.csv", keep_default_na=False),
         model.predict_proba(DATA.x_test),
     )
-    assert list(written)[:5] == ["input", "label", "probability", "novelty", "label_2"]
+    assert list(written)[:6] == ["input", "label", "probability", "novelty", "unknown", "label_2"]
+    assert written["unknown"].tolist() == model.is_novel(DATA.x_test).tolist()
+    assert 0 < written["unknown"].sum() < 20
     for suffix, ranked in zip(["", "_2", "_3"], np.argsort(-p).T, strict=False):
         assert list(written["label" + suffix]) == [
             re.sub("^=", "'=", name) for name in model.classes_[ranked]
@@ -65,7 +67,7 @@ def test_the_command_ranks_labels_and_scores_them(tmp_path):
         np.testing.assert_allclose(written["probability" + suffix], p[np.arange(120), ranked], atol=1e-6)
 
 
-@pytest.mark.parametrize(("top", "last"), [(1, "novelty"), (50, "probability_6")])
+@pytest.mark.parametrize(("top", "last"), [(1, "unknown"), (50, "probability_6")])
 def test_there_are_no_more_top_labels_than_classes(numbered, tmp_path, top, last):
     np.save(tmp_path / "x.npy", DATA.x_test)
     write_predictions(numbered.model_, tmp_path / "x.npy", tmp_path / "out.csv", top)

@@ -3,7 +3,18 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from helpers import accuracy, blobs, contains_a_sample, features, new_model, predict, scores, teach, trained
+from helpers import (
+    accuracy,
+    blobs,
+    contains_a_sample,
+    features,
+    float64_probabilities,
+    new_model,
+    predict,
+    scores,
+    teach,
+    trained,
+)
 from scipy.spatial.distance import cdist
 
 from continual_jax.data import Dataset
@@ -11,7 +22,7 @@ from continual_jax.numerics.batching import pad_rows
 from continual_jax.numerics.moments import Groups, Ranges
 from continual_jax.scores import Scores, class_table
 from continual_jax.storage.models import model_parts
-from gkde_jax import GKDE, GKDEConfig, PoolConfig, kde_log_density
+from gkde_jax import GKDE, GKDEConfig, PoolConfig
 from gkde_jax.ridge import summary as summaries
 from gkde_jax.ridge.ward import merge_neighbours
 
@@ -113,14 +124,19 @@ def test_scores_match_a_float64_kernel_regression():
 
     weights = np.linalg.solve(kernel(points) + np.diag(0.3 / counts + 3e-3), np.eye(6)[labels])
     expected = kernel(data.x_test) @ weights
-    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    got = method.predictor(state).scores(data.x_test)
-    temperature = got.logits.max() / expected.max()
-    np.testing.assert_allclose(got.logits / temperature, expected, atol=1e-3)
+    predictor = method.predictor(state)
+    got = predictor.scores(data.x_test)
+    np.testing.assert_allclose(
+        got.probabilities(), float64_probabilities(expected, predictor.confidence), atol=5e-3
+    )
 
-    # The novelty score uses Eq. 2 with that matrix, over anchors repeated by their counts, less a constant.
-    equation_2 = kde_log_density(data.x_test, np.repeat(points, np.int32(counts), 0)[None], bandwidth)[:, 0]
-    assert np.ptp(2 * (got.familiarity - got.logits.max(1)) - equation_2) < 1e-3
+    root = np.linalg.cholesky(np.linalg.inv(bandwidth))
+    means = np.stack([x[y == c].mean(0) for c in range(6)])
+    cosines = 1 - cdist((data.x_test - points.mean(0)) @ root, (means - points.mean(0)) @ root, "cosine")
+    # A mean's length is softened by one deviation.
+    lengths = (((means - points.mean(0)) @ root) ** 2).sum(1)
+    cosines *= np.sqrt(lengths / (lengths + (((x - means[y]) @ root) ** 2).mean()))
+    np.testing.assert_allclose(got.familiarity, expected.max(1) + 1.5 * cosines.max(1), atol=0.01)
 
 
 def test_memory_is_bounded_and_a_returning_class_is_merged():

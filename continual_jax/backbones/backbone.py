@@ -22,7 +22,7 @@ from continual_jax.backbones.vision import RECIPES, ImageNetwork
 from continual_jax.backbones.vit import ViT
 from continual_jax.backbones.weights import load_weights, locate_weights, weights_hash
 from continual_jax.data.cells import CATEGORY_UNIT
-from continual_jax.data.columns import Columns, Rows
+from continual_jax.data.columns import Columns, Rows, name_key
 from continual_jax.data.images import Images
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.trees import as_dictionaries, digest
@@ -104,9 +104,7 @@ class Backbone(struct.PyTreeNode):
         if config.name == "custom":
             got = np.asarray(network.apply(variables, probe))
             record = {"probe": got} | record
-            # 2% allows for an accelerator's rounding.
-            expected = record["probe"]
-            if got.shape != expected.shape or np.abs(got - expected).max() > 0.02 * np.abs(expected).max():
+            if not _alike(got, record["probe"]):
                 raise ValueError("this backbone is not the one that the model was trained with")
         self = cls(config, shape, math.prod(inner), network, jax.device_put(variables), record, columns)
         if self.passes_through:
@@ -164,6 +162,32 @@ class Backbone(struct.PyTreeNode):
             return None
         scale = [self.record["pixels"][name] for name in ("whites", "black")]
         return digest([_REVISION, repr(self.network), self.variables, scale, jax.default_backend()])
+
+    def shift_from(self, other: "Backbone") -> np.ndarray:
+        """What to add to `other`'s features to get these. It raises unless that is all they differ by."""
+
+        def facts(backbone: Backbone) -> dict[str, Any]:
+            scale, columns = backbone.pixels, backbone.columns
+            network = None if backbone.config.name == "custom" else repr(backbone.network)
+            return {
+                "kind": backbone.config.name,
+                "inputs' shape": backbone.shape,
+                "columns": columns and (tuple(map(name_key, columns.names)), columns.kinds),
+                "scale of pixels": scale and digest([scale.whites, scale.black]),
+                "settings": (network, backbone.dimension),
+                "weights": digest(backbone.variables),
+            }
+
+        ours, theirs = facts(self), facts(other)
+        different = [name for name in ours if ours[name] != theirs[name]]
+        if not different and not _alike(*(b.record.get("probe", np.zeros(1)) for b in (self, other))):
+            different = ["outputs"]
+        if different:
+            raise ValueError(
+                f"the models' backbones differ in their {different[0]}. To start both from one backbone, "
+                "give backbone=model.backbone_, or --backbone_from"
+            )
+        return np.subtract(*(b.record.get("origin", 0) for b in (other, self)), dtype=np.float64)
 
     @property
     def pixels(self) -> PixelScale | None:
@@ -239,6 +263,11 @@ def _pretrained(network: ImageNetwork, source: str, record: PyTree, probe: np.nd
         adapters.merged(variables, record.get("adapters", {})),
         record,
     )
+
+
+def _alike(got: np.ndarray, expected: np.ndarray) -> bool:
+    # 2% allows for an accelerator's rounding.
+    return got.shape == expected.shape and np.abs(got - expected).max() <= 0.02 * np.abs(expected).max()
 
 
 def encode(value: Any) -> np.ndarray:

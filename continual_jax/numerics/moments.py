@@ -13,7 +13,7 @@ from continual_jax.numerics.linalg import dot_products, matmul
 # Narrower panels make slow products, and more of them make slow compilations.
 _LEAST_PANEL, _MAX_PANELS = 384, 6
 # A value is wild from this many ranges outside its column, far past any tail, if at most this share has it.
-_WILD, _RARE = 10, 0.02
+WILD, _RARE = 10, 0.02
 #: From this many samples on, one is rare too.
 ENOUGH_TO_TAME = 16
 # The different wild values that can be found on each side of a column, and the share that makes a row wild.
@@ -49,7 +49,7 @@ class Ranges(NamedTuple):
         def peel(_: int, carry: tuple[Ranges, jax.Array]) -> tuple[Ranges, jax.Array]:
             core, wild = carry
             core = self.including(x, (x > core.low) & (x < core.high))
-            margin = jnp.where(core.high > core.low, _WILD * (core.high - core.low), jnp.inf)
+            margin = jnp.where(core.high > core.low, WILD * (core.high - core.low), jnp.inf)
             far = (x > core.high + margin) | (x < core.low - margin)
             rare = matmul(weights, far.astype(jnp.float32)) <= few
             return core, wild | (far & rare)
@@ -60,13 +60,14 @@ class Ranges(NamedTuple):
             return self.including(x, ~wild & (wild.mean(1, keepdims=True) < _WILD_ROW))
 
         return jax.lax.cond(
-            (outer.high - outer.low > _WILD * (self.high - self.low)).any(), examine, lambda: outer
+            (outer.high - outer.low > WILD * (self.high - self.low)).any(), examine, lambda: outer
         )
 
     @property
     def scale(self) -> jax.Array:
         """One over each range, so that units have no effect. It is 0 where its square would overflow."""
-        return jnp.where(self.high - self.low > 1e-18, 1 / (self.high - self.low), 0)
+        widths = jnp.subtract(self.high, self.low)
+        return jnp.where(widths > 1e-18, 1 / widths, 0)
 
 
 def add_to_means(

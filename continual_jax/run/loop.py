@@ -7,13 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from continual_jax.devices import failing_together, highest, num_hosts
+from continual_jax.method import Info
 from continual_jax.model import Model
-from continual_jax.numerics import Array
 from continual_jax.run.checkpoints import Checkpoints
 from continual_jax.run.evaluation import Evaluation, stream_features
 from continual_jax.run.scalars import ScalarLog
+from continual_jax.run.sharing import can_share, learn_in_shares
 from continual_jax.run.signals import Interrupted, deferred_signals, stop_together
 from continual_jax.run.streams import Stream
+from continual_jax.run.taught import entries
 from continual_jax.storage.models import save_model
 from continual_jax.storage.store import Store
 
@@ -102,12 +104,17 @@ class Loop:
         step = step[:chunk] if self.model.method.task_free else step
         tests = self._tests_before(len(step), every) if every else []
         model = self.model.with_labels(step.y)
-        if self.cache_dir or num_hosts() > 1:
-            features: Array = stream_features(model.backbone.for_learning, step, self.cache_dir)
+        numbers = model.class_numbers(step.y)
+        info: Info = {}
+        if can_share(model, len(step)):
+            model = learn_in_shares(model, step, self.cache_dir)
+        elif self.cache_dir or num_hosts() > 1:
+            model, info = model.learn(
+                stream_features(model.backbone.for_learning, step, self.cache_dir), numbers
+            )
         else:
-            features = model.features(step.batches(), len(step))
-        model, info = model.learn(features, model.class_numbers(step.y))
-        model = model.end_task().but(taught=np.concatenate([model.taught, step.ids]))
+            model, info = model.learn(model.features(step.batches(), len(step)), numbers)
+        model = model.end_task().but(taught=np.concatenate([model.taught, entries(step.ids, numbers)]))
         risks = self.evaluation.risks(model) if tracking else {}
         self.model, position.offset = model, position.offset + len(step)
         position.within_stages += tests

@@ -24,23 +24,29 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def write_predictions(
-    model: Model, source: epath.PathLike, output: epath.PathLike, top: int = 3, label: str = ""
+    model: Model,
+    source: epath.PathLike,
+    output: epath.PathLike,
+    top: int = 3,
+    label: str = "",
+    rate: float = 0.05,
 ) -> list:
     """Writes a row for each input in an image, a folder, a table or a NumPy file. Returns their labels.
 
-    A row has the `top` likeliest labels. `label` is a table's column that is no input.
+    A row has the `top` likeliest labels. `label` is a table's column that is no input. About `rate` of
+    the inputs of known classes are marked unknown.
     """
     source, output, top = epath.Path(source), epath.Path(output), min(top, len(model.labels))
     if output.suffix.lower() != ".csv":
         raise ValueError(f"the output must be a .csv file, got {output}")
     if output.resolve() == source.resolve():
         raise ValueError(f"the output would replace the input, {source}")
-    text, labels = io.StringIO(), []
+    text, labels, least = io.StringIO(), [], model.least_familiarity(rate)
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     others = [f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "probability")]
-    writer.writerow(["input", "label", "probability", "novelty", *others])
+    writer.writerow(["input", "label", "probability", "novelty", "unknown", *others])
     for names, x in _read(source, model.backbone, label):
-        for name, row in zip(names, _predictions(model, x, top), strict=True):
+        for name, row in zip(names, _predictions(model, x, top, least), strict=True):
             writer.writerow(map(spreadsheet_safe, (name, *row)))
             labels.append(row[0])
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +54,7 @@ def write_predictions(
     return labels
 
 
-def _predictions(model: Model, x: Inputs, top: int) -> Iterable[tuple]:
+def _predictions(model: Model, x: Inputs, top: int, least: float | None) -> Iterable[tuple]:
     for scores in model.scores(x):
         probabilities = scores.probabilities(len(model.labels))
         # The answer comes first, though with the paper's GKDE it may not be the most probable class.
@@ -56,7 +62,8 @@ def _predictions(model: Model, x: Inputs, top: int) -> Iterable[tuple]:
         ranked = np.argsort(-np.where(is_answer, 2, probabilities), kind="stable")[:, :top]
         chances = np.take_along_axis(probabilities, ranked, 1).round(6)
         columns = [column for pair in zip(model.labels[ranked].T, chances.T, strict=True) for column in pair]
-        columns.insert(2, -scores.familiarity.astype(np.float64).round(6))
+        unknown = np.full(len(ranked), "") if least is None else (scores.familiarity < least).astype(int)
+        columns[2:2] = -scores.familiarity.astype(np.float64).round(6), unknown
         yield from zip(*(column.tolist() for column in columns), strict=True)
 
 

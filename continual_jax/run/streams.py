@@ -11,7 +11,7 @@ from continual_jax.data.columns import Rows
 from continual_jax.data.dataset import Hashed
 from continual_jax.limits import check_classes
 from continual_jax.run.tasks import Shuffler, class_order, divide_classes, order_task_ids
-from continual_jax.run.taught import sample_ids
+from continual_jax.run.taught import ids_in, sample_ids
 from continual_jax.settings import StreamConfig
 
 
@@ -78,7 +78,9 @@ class Stream(NamedTuple):
         """The stream with its files in a backbone's `view`, and without the samples that were `taught`."""
 
         def new(samples: Samples) -> Samples:
-            return dataclasses.replace(samples, source=view(samples.source))[~np.isin(samples.ids, taught)]
+            return dataclasses.replace(samples, source=view(samples.source))[
+                ~np.isin(samples.ids, ids_in(taught))
+            ]
 
         stages = [Stage(task, kept) for task, samples in self.stages if len(kept := new(samples))]
         return self._replace(stages=stages, tests=list(map(new, self.tests)))

@@ -14,6 +14,7 @@ from continual_jax.storage.files import write_bytes
 
 _OUTPUTS = "probabilities", "novelty"
 _TOLERANCE = 1e-3
+_RATES = 0.01, 0.02, 0.05, 0.1, 0.2
 
 
 @jax.enable_x64(False)  # The graph is float32, whatever the caller uses.
@@ -72,6 +73,8 @@ def _probes(backbone: Backbone) -> np.ndarray:
 def _metadata(model: Model) -> dict[str, str]:
     backbone = model.backbone
     facts = {"labels": np.sort(model.labels).tolist(), "holds_raw_samples": model.holds_raw_samples}
+    if limits := {rate: -least for rate in _RATES if (least := model.least_familiarity(rate)) is not None}:
+        facts["novelty_limits"] = limits
     if backbone.columns and backbone.columns.named:
         facts["columns"] = backbone.columns.names
     if backbone.pixels:

@@ -96,7 +96,7 @@ def append(
     )
 
 
-def _boost(fit: Fit, totals: jax.Array) -> jax.Array:
+def _boost(fit: Fit, totals: Array) -> jax.Array:
     return jnp.where(totals > 0, (totals / fit.totals.sum()) ** -fit.balance, 0)
 
 

@@ -22,11 +22,12 @@ _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
 # Few samples give a noisy accuracy, and few a class a biased one. So it is averaged with the confidence at
 # the usual temperature, which counts as much as it does with this many in all, or with this many a class.
 _FEW_SAMPLES, _FEW_A_CLASS = 10, 4
-# A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times its share.
+# A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times `thinned`.
 _THIN_TAILS = 0.5
 # Any doubt must lower the log-loss, summed over the samples, by this times itself.
 _DOUBT_COST = 30
-# The reach, over the greater of a sample's distance to its class's mean and a remote one's to any anchor.
+# The reach is this times the greater of two distances: a remote sample's to any anchor, and a typical one's
+# to its class's mean.
 _REACH, _REMOTE = 2.0, 0.98
 # With this many samples it is doubled, because new ones pass the columns' ranges, which set the distances.
 _TOO_FEW_FOR_RANGES = 64
@@ -110,7 +111,7 @@ def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray) -> tuple[float,
     # Jeffreys' estimate, so that no run of successes makes it certain.
     evidence = min(samples, len(right))
     accuracy = (right.mean() * evidence + 0.5) / (evidence + 1)
-    accuracy /= accuracy + (1 - accuracy) * (1 + _THIN_TAILS * trial.samples.mixed)
+    accuracy /= accuracy + (1 - accuracy) * (1 + _THIN_TAILS * trial.samples.thinned)
     wanted = ((accuracy + weight * usual) / (1 + weight) - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
     places = np.interp(wanted, np.maximum.accumulate(means), np.arange(len(logs))).clip(0, len(logs) - 1.001)
     low, part = places.astype(int), places[:, None] % 1

@@ -11,7 +11,7 @@ from continual_jax.numerics.linalg import dot_products, unit_rows
 #: Scores estimate probabilities, so their logarithm is the natural logit. Below about one over this they are
 #: noise, and may be negative, so a softplus takes over.
 SLOPE = 10.0
-# Past the reach, the scores' weight against the priors falls as this power of the distance.
+# Past the reach, the scores' weight falls as this power of the distance.
 _FALL = 8
 # The cosine's weight in the familiarity, beside the regression's score. From 1 to 2 did about as well.
 _COSINE = 1.5
@@ -23,7 +23,7 @@ class Confidence(NamedTuple):
     temperature: Any
     #: The share of labels that are as good as random, which caps the confidence.
     doubt: Any
-    #: The distance from the nearest anchor at which the priors count as much as the scores.
+    #: The distance from the nearest anchor at which the scores have half their weight.
     reach: Any
     #: Where the softplus bends. Far above the scores, it leaves their logits linear.
     knee: Any = 0.0
@@ -39,8 +39,9 @@ class Confidence(NamedTuple):
 
     def logits(self, p: jax.Array, nearest: jax.Array, priors: Array) -> jax.Array:
         """Those of `p` near the data, and those of the `priors` far from it. `nearest` is `[B,1]`."""
-        trust = 1 / (1 + (nearest / self.reach).clip(0, 1e4) ** _FALL)
-        return trust * jnp.log(jnp.maximum(p, 1e-37)) + (1 - trust) * jnp.log(jnp.maximum(priors, 1e-37))
+        # The priors come in later than the scores fade, or they would overrule a rare class at its edge.
+        trust, nearness = (1 / (1 + (nearest / self.reach / k).clip(0, 1e4) ** _FALL) for k in (1, 2))
+        return trust * jnp.log(jnp.maximum(p, 1e-37)) + (1 - nearness) * jnp.log(jnp.maximum(priors, 1e-37))
 
     def remoteness(self, nearest: jax.Array) -> jax.Array:
         """0 within the reach. It orders the samples that are too far for any kernel to tell apart."""

@@ -54,8 +54,8 @@ def fit(
     whitening, norms, shares, spheres, directions, noise = _prepare(
         summary, metric, whitened, *jax.device_put((selection, np.float32(choice.spheres)))
     )
-    if choice.guessed:  # Anchors of two samples would have half their squared distance to the mean.
-        spread = max(spread, jax.device_get(noise.typical) / 2)
+    if choice.least_spread:
+        spread = max(spread, choice.least_spread * jax.device_get(noise.typical))
     sharpness = sharpness_of(choice.sharpness, spread, config.laplace)
     laplace = jax.device_put(np.bool(config.laplace))
     factor, weights = fit_weights(_distances(whitened, laplace), selection, sharpness, choice.ridge)

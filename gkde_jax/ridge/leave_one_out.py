@@ -41,8 +41,8 @@ class LeftOut(NamedTuple):
     scores: jax.Array  # [N,c], as `Confidence.probabilities` takes them.
     familiarity: jax.Array  # [N]
     nearest: jax.Array  # [N], the distance to the nearest anchor.
-    #: The residuals' share of the samples' variance, where the sketch gave them.
-    mixed: jax.Array
+    #: From 0 to 1: the sketch's share of the samples' variance, times how far they are from Gaussian.
+    thinned: jax.Array
 
 
 def draw(anchors: Selection, class_sizes: np.ndarray, sketch_mass: np.ndarray) -> Draws:
@@ -143,8 +143,12 @@ def left_out(
     sums = jnp.where(stays, staying, without)
     scores = fitted.class_scores(summary.anchors.points[rows] + raw, sums, fitted.boost)
     sketched = summary.residuals.mass[draws.slots][:, None] > 0
-    mixed = (_squares(residual) * sketched).sum() / (_squares(offset).sum() + 1e-30)
-    return LeftOut(scores, confidence.familiarity(absolute, cosines), nearest[:, 0], jnp.minimum(mixed, 1))
+    mixed = jnp.minimum((_squares(residual) * sketched).sum() / (_squares(offset).sum() + 1e-30), 1)
+    # With one Gaussian for all classes, a class would vary along its own direction as the others do.
+    strays = dot_products(outward, fitted.directions) ** 2
+    along_own = jnp.take_along_axis(strays, truth[:, None], 1).mean()
+    uneven = (1 - strays.sum(0)[truth].mean() / len(strays) / (along_own + 1e-30)).clip(0)
+    return LeftOut(scores, confidence.familiarity(absolute, cosines), nearest[:, 0], mixed * uneven)
 
 
 def _residuals(
@@ -172,9 +176,9 @@ def _residuals(
     return jax.lax.cond(missing.any(), with_gaussians, lambda: sketched)
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return (a * b).sum(1, keepdims=True)
+def _dot(a: Array, b: Array) -> jax.Array:
+    return jnp.sum(a * b, 1, keepdims=True)
 
 
-def _squares(rows: jax.Array) -> jax.Array:
+def _squares(rows: Array) -> jax.Array:
     return _dot(rows, rows)

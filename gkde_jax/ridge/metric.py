@@ -1,6 +1,6 @@
 """Eq. 2's bandwidth matrix: the pooled within-class covariance, shrunk toward the squared ranges."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class Metric(NamedTuple):
 class Noise(NamedTuple):
     """How samples lie about their classes' means, once whitened. Distances are squared."""
 
-    means: jax.Array  # [c,D]
+    means: Any  # [c,D]
     #: A new sample's mean distance to its group's. The samples in the scatter are nearer, for being in it.
     typical: jax.Array
     #: The distance of those from the true means of their anchors' neighbourhoods.

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Up to 128 groups get slots of their own. Later ones share, which makes their probes a little too easy.
-_SLOTS, _SLOTS_A_GROUP = 2048, 16
+#: So many groups get a block of slots of their own. Later ones share, which makes their probes too easy.
+BLOCKS, _SLOTS_A_GROUP = 128, 16
+_SLOTS = BLOCKS * _SLOTS_A_GROUP
 _MIXED = 4
 
 

@@ -18,6 +18,8 @@ from gkde_jax.ridge.summary import Summary
 
 # Each kernel's ridge for data without noise, and then the ladders to try from there.
 _RIDGES: dict[str, Any] = {"gaussian": (0.3, [3.0, 30.0], [0.03]), "laplace": (0.05, [0.7, 7.0])}
+# The mean of two samples has half their squared distance to the mean of all.
+_SPREAD_OF_PAIRS = 0.5
 # With fewer samples a feature, the covariance's small eigenvalues are noise, which the probes do not show.
 _SAMPLES_TO_UNSHRINK = 5
 # Past this, distances are so alike that a narrower kernel did better on validation data. With many classes
@@ -41,8 +43,8 @@ class Choice(NamedTuple):
     ridge: float = 0.3
     balance: float = 0.25
     spheres: float = 0.0
-    #: Whether the sharpness is only a guess, for anchors too few to show how samples spread.
-    guessed: bool = False
+    #: The least spread, as a share of the samples' own, for anchors too few to show it.
+    least_spread: float = 0.0
 
 
 class _Trial(NamedTuple):
@@ -63,7 +65,7 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
     sharpness = 2.0 if samples > 2 and len(summary.scatter) > _MANY_FEATURES else 1.0
     start = Choice(0.3 if samples > 2 else 0.8, sharpness, _RIDGES[config.kernel][0])._replace(**given)
     if (probes := make_probes(summary, anchors)) is None:
-        return start._replace(guessed="sharpness" not in given)
+        return start if "sharpness" in given else start._replace(least_spread=_SPREAD_OF_PAIRS)
     attempt, coarseness = _trials(summary, probes, config.laplace)
     best = attempt(start)
 

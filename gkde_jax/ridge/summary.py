@@ -165,6 +165,9 @@ def merge(summary: Summary, config: PoolConfig, least: Any) -> tuple[Summary, ja
     return jax.lax.while_loop(lambda carry: carry[1].sum() > 0, step, start)[::2]
 
 
+compiled_merge = jax.jit(merge, static_argnums=1, donate_argnums=0)
+
+
 def _merge_tile(summary: Summary, config: PoolConfig, sizes: jax.Array) -> tuple[Summary, jax.Array]:
     """Merges as many whole groups as fit a tile, or else the first one's anchors and some of its samples."""
     anchors = summary.anchors
