@@ -45,7 +45,9 @@ def rename(model: Model, mapping: Mapping[Any, Any]) -> Model:
 
 def unlearn(model: Model, x: Inputs, y: np.ndarray, weights: np.ndarray) -> Model:
     """The model without samples that it was taught. A class that has none left is dropped."""
-    model, numbers, method = _settled(model), _numbers(model, y), _method(model)
+    model, real = _settled(model), np.flatnonzero(weights)
+    ids = taught.sample_ids(x, y)[real] if len(model.taught) else []
+    x, numbers, weights = x[real], _numbers(model, y[real]), weights[real]
     totals = _totals(model)
     left = totals - np.bincount(numbers, weights, len(totals))
     if (short := left < -_ROUNDING * totals).any():
@@ -59,11 +61,8 @@ def unlearn(model: Model, x: Inputs, y: np.ndarray, weights: np.ndarray) -> Mode
     if not weights.any():
         return model
     features = host_features(model.backbone.for_learning, in_batches(model.backbone.view(x)))
-    real = weights > 0
-    state = method.unlearn(model.state, features[real], numbers[real], weights[real])
-    record = model.taught
-    if len(record):
-        record = record[~np.isin(taught.ids_in(record), taught.sample_ids(x, y)[real])]
+    state = _method(model).unlearn(model.state, features, numbers, weights)
+    record = model.taught[~np.isin(taught.ids_in(model.taught), ids)]
     return _without(_with_state(model, state, model.labels, record), np.flatnonzero(emptied))
 
 

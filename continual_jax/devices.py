@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -67,11 +66,6 @@ def library_settings() -> Iterator[None]:
     """Sets aside a caller's mesh and strictness, for work that the library does on its own arrays."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
         yield
-
-
-def one_blas_thread() -> contextlib.AbstractContextManager:
-    """For many small factorisations at once, where OpenBLAS's own threads would spin on XLA's cores."""
-    return threadpoolctl.threadpool_limits(1, "blas")
 
 
 def with_auto_axes(function: Callable[..., jax.Array], rows: Any) -> Callable[..., jax.Array]:

@@ -125,14 +125,14 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Forgets everything, and learns from `X` and `y`. A weight of k counts as k copies of a sample."""
-        return self._learn(None, X, y, sample_weight, ends_task=True)
+        return self._learn(None, X, y, sample_weight, whole=True)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learns from more samples, of new or known classes.
 
         `classes` adds labels to `classes_` ahead of their samples, with a probability of 0 until those come.
         """
-        return self._learn(self._continued(), X, y, sample_weight, ends_task=False, classes=classes)
+        return self._learn(self._continued(), X, y, sample_weight, whole=False, classes=classes)
 
     @library_settings()
     def test_then_train(self, X: Any, y: Any) -> np.ndarray:
@@ -205,7 +205,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
 
     @library_settings()
     def _learn(
-        self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, ends_task: bool, classes: Any = None
+        self, old: _Fitted | None, X: Any, y: Any, sample_weight: Any, whole: bool, classes: Any = None
     ) -> Self:
         x, y = self._labelled(old, X, y)
         weights = np.ones(len(y), np.float32) if sample_weight is None else as_weights(sample_weight, len(y))
@@ -219,7 +219,7 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"sample_weight is for the defaults, and preset={self.preset} has no use for it")
         if classes is not None:
             model = model.with_labels(as_labels(classes, len(classes), "classes"))
-        self._fitted = fitted._replace(model=model.teach(x, y, weights, ends_task) if len(y) else model)
+        self._fitted = fitted._replace(model=model.teach(x, y, weights, whole) if len(y) else model)
         return self
 
     def _labelled(self, old: _Fitted | None, X: Any, y: Any) -> tuple[Any, np.ndarray]:

@@ -23,6 +23,9 @@ from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores
 from continual_jax.settings import Config
 
+# A whole data set of up to this many samples is too small to leave any of them waiting for a refit.
+_FEW = 32
+
 
 def _opening_size(method: Method | type[Method], backbone: str) -> int:
     """The samples that settle a backbone. Only a task-free model must not depend on its first call."""
@@ -175,13 +178,15 @@ class Model:
         state, info = self.method.learn(self.state, *batch)
         return self.but(state=state), info
 
-    def teach(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, ends_task: bool = False) -> "Model":
-        """The model after some labelled inputs."""
+    def teach(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, whole: bool = False) -> "Model":
+        """The model after some labelled inputs, which may be the `whole` of its data."""
         model = self.noted.with_labels(y)
         if model.opening and x.ndim == 4 and x.dtype != model.opening.x.dtype:
             model = model.caught_up  # The type tells the pixels' scale, so two cannot share an array.
         model = model._taught(Batch(x, model.class_numbers(y), weights))
-        return model.end_task() if ends_task else model
+        if not whole:
+            return model
+        return model.end_task()._refitted() if len(y) <= _FEW else model.end_task()
 
     def _taught(self, batch: Batch) -> "Model":
         if self.opening is not None:
@@ -217,14 +222,16 @@ class Model:
 
     @property
     def opening_size(self) -> int:
-        adapting = self.adaptation_size * self.method.task_free
-        return max(adapting, _opening_size(self.method, self.backbone.config.name))
+        return max(self.adaptation_size * self.method.task_free, self._fitting_size)
+
+    @property
+    def _fitting_size(self) -> int:
+        return _opening_size(self.method, self.backbone.config.name)
 
     def _opened(self, size: int, final: bool = True) -> "Model":
         """The opening learned afresh, with a backbone that is fitted on `size` of its samples or more."""
         assert self.opening
-        size = min(size, _opening_size(self.method, self.backbone.config.name))
-        x, _, weights = self.opening.rows(0, size if self.method.task_free else None)
+        x, _, weights = self.opening.rows(0, min(size, self._fitting_size) if self.method.task_free else None)
         fresh = Model.create(
             type(self.method), self.config, self.backbone.described(x), self.labels, weights=weights
         )
@@ -241,6 +248,13 @@ class Model:
         model = self._opened(self.opening_size) if self.opening and self.adaptation_size else self
         model = model if self.method.task_free else model.caught_up
         return model.but(state=self.method.end_task(model.state))
+
+    def _refitted(self) -> "Model":
+        """With a refit on all its samples, whatever the schedule says. Any opening goes on."""
+        if not self.opening:
+            return self.caught_up
+        whole = self._opened(len(self.opening.y), final=False).caught_up
+        return whole.but(opening=self.opening, fitted=whole.predictor[1])
 
     @property
     def caught_up(self) -> "Model":
@@ -259,8 +273,7 @@ class Model:
         """A model for the opening so far. Its backbone too is fitted only at a refit."""
         assert self.opening
         count, draft = len(self.opening.y), self.notes.draft
-        size = through(self.method.refits(0), count)[-2].learned
-        size = min(size, _opening_size(self.method, self.backbone.config.name))
+        size = min(through(self.method.refits(0), count)[-2].learned, self._fitting_size)
         if self.fitted is not None:  # It was saved with the opening learned.
             return self.but(opening=None, fitted=self.fitted), 0, count
         if draft and draft[1] == size:

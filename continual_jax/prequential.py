@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from continual_jax.anytime import Batch, Follower
-from continual_jax.devices import library_settings, one_blas_thread
+from continual_jax.devices import library_settings
 from continual_jax.model import Model
+from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.run.signals import stop_if_asked
 
 # Learning needs no predictor, so it runs ahead while this many are fitted. Each holds a state.

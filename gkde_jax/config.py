@@ -32,8 +32,8 @@ class PoolConfig:
         None, "The power of rarity that scales a class; none adapts.", least=0, most=1
     )
     spheres: float | None = setting(None, "The weight of a round Gaussian a class; none adapts.", least=0)
-    refit_each_until: int = setting(32, "Up to this many samples, an estimator refits after each.", least=0)
-    refit_growth: float = setting(0.5, "Then it refits when the stream has grown by this share,", above=0)
+    refit_each_until: int = setting(4, "Up to this many samples, an estimator refits after each.", least=0)
+    refit_growth: float = setting(1.0, "Then it refits when the stream has grown by this share,", above=0)
     refit_every: int = setting(512, "or by this many samples.", least=1, most=4096)
     correctors: bool = setting(False, "Corrects predictions by the latest errors. For time-ordered data.")
 

@@ -69,9 +69,9 @@ def test_four_devices_and_two_hosts_match_one_device(tmp_path):
         results = [json.loads((workdir / "results.json").read_text()) for workdir in workdirs]
         answers = [scores(load_model(Store(w), [GKDE, ODDL])[0], x).probabilities() for w in workdirs]
         for result, answer in zip(results[1:], answers[1:], strict=True):
-            np.testing.assert_allclose(
-                answer, answers[0], atol=0.05 if name == "shared" else 2e-3, err_msg=name
-            )
+            # Hosts that learn in shares end with other anchors.
+            assert abs(answer - answers[0]).mean() < 5e-3
+            assert name == "shared" or abs(answer - answers[0]).max() < 2e-3, name
             for key in ("accuracy_matrix", "routing", "within_task_accuracy"):
                 assert result[key] == results[0][key], name
     one, shared = (

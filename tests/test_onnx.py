@@ -82,7 +82,7 @@ def test_a_network_of_ones_own(tmp_path):
 
 def test_photos_go_through_to_onnx():
     result = runpy.run_path(str(Path(__file__).parents[1] / "examples/photos_to_onnx.py"))
-    assert result["answer"] == "two"
+    assert result["answers"] == ["two", "unknown"]
     np.testing.assert_allclose(
         result["probabilities"], result["model"].predict_proba(result["pixels"]), atol=1e-3
     )

@@ -126,8 +126,9 @@ def test_scores_match_a_float64_kernel_regression():
     expected = kernel(data.x_test) @ weights
     predictor = method.predictor(state)
     got = predictor.scores(data.x_test)
+    near = predictor.replace(confidence=predictor.confidence._replace(reach=np.float32(1e30)))
     np.testing.assert_allclose(
-        got.probabilities(), float64_probabilities(expected, predictor.confidence), atol=5e-3
+        near.scores(data.x_test).probabilities(), float64_probabilities(expected, near.confidence), atol=2e-3
     )
 
     root = np.linalg.cholesky(np.linalg.inv(bandwidth))

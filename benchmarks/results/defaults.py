@@ -1,12 +1,9 @@
 """The tables about the library's own defaults."""
 
-from benchmarks.results.calibration import calibration
 from benchmarks.results.cells import number, percent, table
 from benchmarks.results.lab import Lab, Record, Run
 from benchmarks.results.soak import soak
 from benchmarks.speed.worker import new_process
-from gkde_jax import GKDEClassifier
-from oddl_jax import ODDLClassifier
 
 LAST_ROW_ONLY = {"stream.evaluations": 1}
 VALIDATION = {"stream.validation": 0.2}
@@ -116,21 +113,6 @@ def ablations(lab: Lab) -> str:
 
     rows = [[name, *(cell(b, *recipe) for b in FEATURE_BENCHMARKS)] for name, recipe in _ABLATIONS.items()]
     return table(["Variant", *FEATURE_BENCHMARKS], rows)
-
-
-def probabilities(lab: Lab) -> str:
-    def row(benchmark: str, kind: type) -> list[str]:
-        dataset = BENCHMARKS[benchmark][0]
-        key = f"calibration of {kind.__name__} on {dataset}"
-        records = [
-            lab.measure(key, kind.method_type.name, dataset, lambda: calibration(kind(), lab.load(dataset)))
-        ]
-        return [benchmark, f"`{kind.__name__}`", percent(records, "error"), number(records, "auroc", ".2f")]
-
-    rows = [
-        row(benchmark, kind) for benchmark in FEATURE_BENCHMARKS for kind in (GKDEClassifier, ODDLClassifier)
-    ]
-    return table(["Data", "Estimator", "Expected calibration error", "Novelty AUROC"], rows)
 
 
 def long_stream(lab: Lab) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.pages import render
-from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams
+from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams, trust
 from benchmarks.results.cells import TOLERANCE
 from benchmarks.results.lab import Lab
 
@@ -16,7 +16,9 @@ TABLES = {
         defaults.defaults,
         pretrained.pretrained,
         defaults.ablations,
-        defaults.probabilities,
+        trust.probabilities,
+        trust.novelty,
+        trust.corrections,
         streams.streams,
         gkde_paper.gkde_accuracy,
         gkde_paper.gkde_fine_tuning,

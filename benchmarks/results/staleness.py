@@ -15,7 +15,13 @@ _SHARED = (
     ),
     *(f"continual_jax/run/{name}" for name in ("evaluation", "loop", "metrics", "streams")),
 )
-_RIDGE = "gkde_jax/config", "gkde_jax/ridge/*", "continual_jax/anytime", "continual_jax/prequential"
+_RIDGE = (
+    "gkde_jax/config",
+    "gkde_jax/ridge/*",
+    "continual_jax/anytime",
+    "continual_jax/prequential",
+    "continual_jax/corrections",
+)
 _ADAPTATION = ("gkde_jax/adaptation",)
 _EXPANSION = tuple(f"oddl_jax/{name}" for name in ("config", "expansion", "memory", "selection"))
 _ROUTING = tuple(f"oddl_jax/{name}" for name in ("drift", "events", "learner", "prototypes", "router"))
@@ -28,6 +34,7 @@ _SOURCES = {
     "paper oddl": (*_SHARED, *_EXPANSION, *(f"oddl_jax/{n}" for n in ("paper", "ne*", "theory", "tracking"))),
     "river": ("benchmarks/results/river_learners",),
     "scikit-learn": ("benchmarks/results/shapes",),
+    "simple scores": ("benchmarks/results/trust",),
     "avalanche": ("benchmarks/speed/avalanche_lib",),
 }
 

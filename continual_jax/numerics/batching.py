@@ -51,7 +51,13 @@ def padded_like(tree: PyTree, template: PyTree) -> PyTree:
 
 def copied(tree: PyTree) -> PyTree:
     """A copy on the device. Steps may donate it, while the caller's state stays whole."""
-    return jax.device_put(tree, may_alias=False)
+    # One program is many times quicker than a `device_put` for each array.
+    return _copy(
+        jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), tree)
+    )
+
+
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
 
 def map_in_chunks(function: Callable[[PyTree], PyTree], tree: PyTree, chunk: int) -> PyTree:

@@ -9,7 +9,7 @@ import numpy as np
 
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import row_argmin
-from gkde_jax.ridge.confidence import Confidence
+from gkde_jax.ridge.confidence import Confidence, link
 from gkde_jax.ridge.leave_one_out import Draws, LeftOut, draw, left_out
 from gkde_jax.ridge.metric import Noise
 from gkde_jax.ridge.predictor import RidgePredictor
@@ -58,8 +58,7 @@ def calibrated(
     sizes = np.bincount(anchors.columns, counts)
     draws = draw(anchors, sizes[anchors.columns], sketch_mass)
     inputs = jax.device_put((anchors, draws))
-    bare = fitted.replace(columns=None, components=None)
-    trial = jax.device_get(_tried(summary, bare, factor, ridge, noise, *inputs))
+    trial = jax.device_get(_tried(summary, fitted, factor, ridge, noise, *inputs))
     # A class's only sample cannot be told without it.
     fair = sizes[anchors.columns[draws.places]] > 1.01
     temperature, doubt = _usual_temperature(sizes), _DOUBTS[0]
@@ -86,12 +85,16 @@ def _tried(
 ) -> _Trial:
     samples, known = left_out(summary, anchors, fitted, factor, ridge, noise, draws), fitted.boost > 0
 
-    def top(settings: jax.Array) -> jax.Array:
-        return Confidence(settings[0], settings[1], None).probabilities(samples.scores, known).max(1)
+    logits = link(samples.scores)
+    gaps = logits - logits.max(1, where=known, initial=-1e30, keepdims=True)
 
-    tops = jax.lax.map(top, np.array([*((t, 0) for t in _TEMPERATURES), (1, 1)], np.float32))
+    def top(temperature: jax.Array) -> jax.Array:
+        return 1 / jnp.exp(jnp.where(known, temperature * gaps, -1e30)).sum(1)
+
+    sure = jax.lax.map(top, _TEMPERATURES.astype(np.float32))
+    unsure = Confidence(1, 1, None).probabilities(samples.scores, known).max(1)
     right = row_argmin(jnp.where(known, -samples.scores, jnp.inf)) == anchors.columns[draws.places]
-    return _Trial(tops[:-1], tops[-1], right, samples._replace(scores=samples.scores[:0]))
+    return _Trial(sure, unsure, right, samples._replace(scores=samples.scores[:0]))
 
 
 def _usual_temperature(sizes: np.ndarray) -> float:

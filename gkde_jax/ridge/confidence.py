@@ -33,7 +33,7 @@ class Confidence(NamedTuple):
         sure, unsure = (
             jax.nn.softmax(jnp.where(known, logits, -1e30))
             # The doubt is spread almost evenly, but keeps the unlikely classes in order.
-            for logits in (self.temperature * _log_softplus(SLOPE * scores - self.knee), scores / SLOPE)
+            for logits in (self.temperature * link(scores, self.knee), scores / SLOPE)
         )
         return (1 - self.doubt) * sure + self.doubt * unsure
 
@@ -48,7 +48,9 @@ class Confidence(NamedTuple):
         return jnp.log(jnp.maximum(nearest / self.reach, 1))
 
 
-def _log_softplus(t: jax.Array) -> jax.Array:
+def link(scores: jax.Array, knee: Any = 0.0) -> jax.Array:
+    """The logits at a temperature of 1: the log of a softplus."""
+    t = SLOPE * scores - knee
     # Below -6 it is t itself to within 0.002, and the exponential would soon lose its digits beside 1.
     return jnp.log(jnp.log(1 + jnp.exp(t.clip(-6, 30)))) + jnp.minimum(t + 6, 0)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.numerics import Array
+from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.numerics.linalg import squared_distances, whiten
 from continual_jax.scores import class_table
 from gkde_jax.config import PoolConfig
@@ -47,9 +48,16 @@ def fit(
         raise ValueError(f"the state has room for 1 to {len(labels)} classes, but has met {size}")
     owners, labels = owners[:size], labels[:size]
     everything = select_all(mass if active is None else mass * active[index], index, labels)
-    choice = choice or choose(summary, everything, config)
+    known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
+    columns[known] = np.arange(len(known))
+    components = class_table([labels[owners == owner] for owner in np.unique(owners)])
+    with one_blas_thread(max(len(everything.rows), len(summary.scatter))):
+        choice = choice or choose(summary, everything, config)
+        fitted = _fit_with(summary, everything.take(np.arange(len(everything.rows))), choice, config)
+    return fitted._replace(predictor=fitted.predictor.replace(columns=columns, components=components))
 
-    selection = everything.take(np.arange(len(everything.rows)))
+
+def _fit_with(summary: Summary, selection: Selection, choice: Choice, config: PoolConfig) -> Fit:
     metric, whitened, spread = fit_metric(summary, summary.scatter, choice.shrinkage, selection)
     whitening, norms, shares, spheres, directions, noise = _prepare(
         summary, metric, whitened, *jax.device_put((selection, np.float32(choice.spheres)))
@@ -63,10 +71,6 @@ def fit(
     width, spread, ridge, balance = jax.device_put([np.float32(number) for number in numbers])
     totals = selection.totals()
     boost, priors = jax.device_put((selection.boost(choice.balance), totals / totals.sum()))
-
-    known, columns = everything.classes[everything.classes >= 0], np.full(labels.max() + 1, -1, np.int32)
-    columns[known] = np.arange(len(known))
-    components = class_table([labels[owners == owner] for owner in np.unique(owners)])
     regression = (
         metric.centre,
         whitening,
@@ -79,7 +83,7 @@ def fit(
         spheres,
         directions,
     )
-    predictor = RidgePredictor(*regression, width, laplace, columns, components)
+    predictor = RidgePredictor(*regression, width, laplace)
     predictor = calibrated(summary, selection, predictor, factor, ridge, noise)
     return Fit(predictor, factor, totals, spread, ridge, balance, noise)
 

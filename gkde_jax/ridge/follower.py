@@ -3,10 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from continual_jax.anytime import Batch, Follower
 from continual_jax.numerics.batching import capacity, pad_rows
+from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.scores import class_table
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge.appending import STEP, Appended, Rows, append, nothing_appended
@@ -93,7 +95,8 @@ def _appended(
     done = None
     if 2 * (len(x) - counts[0]) < size:
         done = before.done if before else nothing_appended(fit, size, config.correctors)
-    done, predictor = append(fit, done, config.correctors, rows, counts)
+    with one_blas_thread(len(fit.factor)):
+        done, predictor = jax.block_until_ready(append(fit, done, config.correctors, rows, counts))
     return _Progress(done, predictor, len(x))
 
 

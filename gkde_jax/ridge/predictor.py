@@ -53,8 +53,8 @@ class RidgePredictor(Predictor):
     directions: Array  # [c,D], of the classes' whitened means.
     sharpness: Array
     laplace: Array
-    columns: Array  # [C], each class number's column of `weights`, or -1.
-    components: Array  # [K,k], each task's or component's class numbers, as in `Scores`.
+    columns: Any = None  # [C], each class number's column of `weights`, or -1.
+    components: Any = None  # [K,k], each task's or component's class numbers, as in `Scores`.
     confidence: Any = None
     known_samples: Any = None  # The familiarity of left-out samples, sorted.
     pending: Pending | None = None
