@@ -46,7 +46,7 @@ def rename(model: Model, mapping: Mapping[Any, Any]) -> Model:
 def unlearn(model: Model, x: Inputs, y: np.ndarray, weights: np.ndarray) -> Model:
     """The model without samples that it was taught. A class that has none left is dropped."""
     model, real = _settled(model), np.flatnonzero(weights)
-    ids = taught.sample_ids(x, y)[real] if len(model.taught) else []
+    ids = taught.sample_ids(x, y)[real] if len(model.taught) else model.taught
     x, numbers, weights = x[real], _numbers(model, y[real]), weights[real]
     totals = _totals(model)
     left = totals - np.bincount(numbers, weights, len(totals))

@@ -183,10 +183,17 @@ class Model:
         model = self.noted.with_labels(y)
         if model.opening and x.ndim == 4 and x.dtype != model.opening.x.dtype:
             model = model.caught_up  # The type tells the pixels' scale, so two cannot share an array.
-        model = model._taught(Batch(x, model.class_numbers(y), weights))
+        batch = Batch(x, model.class_numbers(y), weights)
         if not whole:
-            return model
-        return model.end_task()._refitted() if len(y) <= _FEW else model.end_task()
+            return model._taught(batch)
+        if not self.method.task_free:  # One task is one update, and its backbone has seen all that it will.
+            return model.but(opening=None)._learned(batch).end_task()
+        model = model._taught(batch).end_task()
+        return model._refitted() if len(y) <= _FEW else model
+
+    def _learned(self, batch: Batch) -> "Model":
+        """After one update, whose features stay on the device."""
+        return self.learn(self.features(in_batches(batch.x), len(batch.y)), batch.y, batch.weights)[0]
 
     def _taught(self, batch: Batch) -> "Model":
         if self.opening is not None:
@@ -199,9 +206,8 @@ class Model:
             return model if len(batch.y) < self.opening_size else model._opened(self.opening_size)
         model, held = self, len(self.waiting.y) if self.waiting else 0
         due = self.method.due(held, batch.y)
-        if due - held >= (BLOCK if held else 1):  # These samples' features stay on the device.
-            (x, y, weights), batch, due = batch.rows(0, due - held), batch.rows(due - held), 0
-            model = model.caught_up.learn(model.features(in_batches(x), len(y)), y, weights)[0]
+        if due - held >= (BLOCK if held else 1):
+            model, batch, due = model.caught_up._learned(batch.rows(0, due - held)), batch.rows(due - held), 0
         if len(batch.y):
             model = model.queued(batch).learn_waiting(due)
         # Where updates fall matters unless the method is task-free, so predicting must not move them.

@@ -15,6 +15,7 @@ from continual_jax.anytime import Batch
 from continual_jax.backbones import Backbone, adapters
 from continual_jax.backbones.extraction import host_features
 from continual_jax.backbones.vision import RECIPES
+from continual_jax.backbones.vit import with_transposed_kernels
 from continual_jax.data import in_batches
 from continual_jax.devices import library_settings, on_cpu
 from continual_jax.limits import SMALL_SIDE
@@ -78,6 +79,10 @@ class KDEAdaptation:
         network = self.backbone.for_learning.fingerprint, self.backbone.config.adapt_loss
         return digest([network, self.seed, self.x, self.classes, self.weights])
 
+    @functools.cached_property
+    def _variables(self) -> PyTree:
+        return with_transposed_kernels(self.backbone.for_learning.variables)
+
     def adapters(self, state: State | None) -> PyTree:
         if state is None:
             return adapters.untrained(self.backbone.variables, _RANK, np.random.default_rng([self.seed, 6]))
@@ -100,6 +105,7 @@ class KDEAdaptation:
 
     def update(self, state: State, step: int) -> State:
         rows, backbone = self.order[step * _BATCH :][:_BATCH], self.backbone.for_learning
+        variables = self._variables
         # An example's own earlier embedding would answer for it.
         kde = jax.device_put((state.ring.points, (state.ring.rows >= 0) & ~np.isin(state.ring.rows, rows)))
 
@@ -107,7 +113,7 @@ class KDEAdaptation:
         def work(share: np.ndarray) -> tuple[PyTree, jax.Array]:
             batch = backbone.prepare(self.x[share]), self.classes[share], self.weights[share]
             return jax.block_until_ready(
-                _gradient_by_parts(state.params, backbone.network, backbone.variables, batch, kde)
+                _gradient_by_parts(state.params, backbone.network, variables, batch, kde)
             )
 
         shares = np.split(rows, _CPU_THREADS if on_cpu() else 1)

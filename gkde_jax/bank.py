@@ -27,6 +27,8 @@ _HEADS_A_STACK = 10
 _NETWORKS_A_STACK = 5
 # Queries × anchors that are scored at once: what fits a CPU's cache, and what fills an accelerator.
 _CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 22, 1 << 26
+# A CPU gains from `vmap` over tasks only while each has this few.
+_CPU_BATCHED_PAIRS = 1 << 14
 
 #: The encoder, and the most bandwidths that can lie between an embedding and an anchor.
 _Scorer = tuple[Encoder, float]
@@ -140,11 +142,15 @@ def stack_log_density(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Ar
 def _score_tasks(scorer: _Scorer, x: jax.Array, stack: TaskStack) -> jax.Array:
     (encoder, reach), budget = scorer, _CPU_PAIRS if on_cpu() else _ACCELERATOR_PAIRS
 
-    def one_task(task: TaskStack) -> jax.Array:
+    def one_task(task: TaskStack, x: jax.Array = x) -> jax.Array:
         return evaluate_kernels(task.kernels, infer(encoder, task.variables, x), 2 * budget, reach)
 
-    if len(stack.kernels.present) == 1:
+    tasks, pairs = len(stack.kernels.present), len(x) * math.prod(stack.kernels.groups.anchors.shape[1:3])
+    if tasks == 1:
         return one_task(jax.tree.map(lambda leaf: leaf[0], stack))[None]
-    return map_in_chunks(
-        one_task, stack, budget // (len(x) * math.prod(stack.kernels.groups.anchors.shape[1:3]))
-    )
+    if not on_cpu():
+        return map_in_chunks(one_task, stack, budget // pairs)
+    if pairs > _CPU_BATCHED_PAIRS:
+        return jax.lax.map(one_task, stack)
+    # Given one `x` for all, XLA would transpose every head's weights at each call.
+    return jax.vmap(one_task)(stack, jax.lax.optimization_barrier(jnp.broadcast_to(x, (tasks, *x.shape))))

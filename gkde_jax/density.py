@@ -201,7 +201,7 @@ def _factorise(bandwidth: jax.Array, d: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _rescale(x: jax.Array, scale: jax.Array) -> jax.Array:
-    return matmul(x, scale) if scale.ndim == 2 else x / jnp.broadcast_to(scale, x.shape)
+    return matmul(x, scale) if scale.ndim == 2 else x * jnp.broadcast_to(1 / scale, x.shape)
 
 
 def _split(x: jax.Array, axis: int, limit: int) -> jax.Array:
@@ -268,11 +268,15 @@ def _sums_and_slopes(plan: _Plan, z: jax.Array, kernels: Kernels) -> tuple[jax.A
 def _from_products(nearby: bool, z: jax.Array, group: _Whitened) -> tuple[jax.Array, jax.Array]:
     """One group's sums and slopes, from `|z - a|² = |z|² + |a|² - 2 z·a`."""
     anchors, bias = group
-    logits = dot_products(z, anchors) + bias[None]
-    half_norms = 0.5 * (z * z).sum(1)
+    products, half_norms = dot_products(z, anchors), 0.5 * (z * z).sum(1)
     # Finding the peak takes two passes over the tile, and only guards against underflow.
-    peak = jax.lax.stop_gradient(half_norms if nearby else logits.max(1))
-    weights = jnp.exp(logits - peak[:, None])
+    peak = jax.lax.stop_gradient(half_norms)
+    if not nearby:
+        # The anchors are centred, so the nearest is within a squared distance of |z|² + mean |a|².
+        far = peak - bias.mean(where=bias > _LOG_ZERO) > _UNDERFLOW_REACH**2 / 2
+        operands = jax.lax.stop_gradient((products, bias[None], peak))
+        peak = jax.lax.cond(_any_across_vmap(far), lambda p, b, _: (p + b).max(1), lambda *a: a[2], *operands)
+    weights = jnp.exp(products + bias[None] - peak[:, None])
     total = weights.sum(1)
     return jnp.log(total) + peak - half_norms, matmul(weights, anchors) / total[:, None] - z
 

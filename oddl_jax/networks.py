@@ -4,7 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from continual_jax.nn.layers import MLP, Classifier, convolution
+from continual_jax.nn.convolution import convolution
+from continual_jax.nn.layers import MLP, Classifier
 
 _CONV_CHANNELS = (32, 64, 128)
 

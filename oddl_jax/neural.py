@@ -9,11 +9,11 @@ import numpy as np
 import optax
 from flax import struct
 
-from continual_jax.devices import parallel
+from continual_jax.devices import on_cpu, parallel
 from continual_jax.nn.layers import cross_entropy
 from continual_jax.nn.optimise import TrainState, train_step
 from continual_jax.numerics import Array, PyTree
-from continual_jax.numerics.batching import map_rows
+from continual_jax.numerics.batching import map_in_parts, map_rows
 from continual_jax.numerics.stacks import map_stack
 from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores
@@ -21,6 +21,9 @@ from oddl_jax.expansion import Assessment, class_distance, discrepancy, zero_one
 from oddl_jax.memory import Memory, sample
 from oddl_jax.networks import Component
 from oddl_jax.selection import diversity_scores
+
+# So many images' feature maps stay in a CPU's cache.
+_CPU_IMAGES = 16
 
 
 class Weights(NamedTuple):
@@ -31,7 +34,8 @@ class Weights(NamedTuple):
 
 
 def _outputs(network: Component, weights: Weights, x: Array) -> tuple[jax.Array, jax.Array]:
-    logits, elbo = network.apply(weights.variables, x)
+    apply = functools.partial(network.apply, weights.variables)
+    logits, elbo = map_in_parts(apply, x, _CPU_IMAGES) if network.vae.in_colour and on_cpu() else apply(x)
     return jnp.where(weights.seen, logits, -jnp.inf), jnp.asarray(elbo)
 
 
@@ -59,7 +63,7 @@ def train_steps(
 
         return train_step(network, optax.adam(learning_rate), state, noise_key, x, loss)
 
-    state, losses = step(state, None) if count == 1 else jax.lax.scan(step, state, length=count)
+    state, losses = jax.lax.scan(step, state, length=count)
     return state, seen, losses
 
 

@@ -1,6 +1,5 @@
 """ODDL as published: a host loop around jitted steps, because its mixture of networks grows."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from continual_jax.devices import highest, on_cpu, replicate
+from continual_jax.devices import highest, replicate
 from continual_jax.method import Info, Method, Parts, numbered, numbered_parts
 from continual_jax.nn.layers import MLP
 from continual_jax.nn.optimise import TrainState, adam, check_finite, init_state
@@ -102,13 +101,11 @@ class PaperODDL(Method[NeuralState]):
 
     def _train(self, state: NeuralState) -> NeuralState:
         config, network = self.config, self._network(state)
-        # On a CPU the gradient of a convolution is tens of times slower inside `scan`, even one of length 1.
-        calls = config.steps if (self.trunk is not None or network.vae.in_colour) and on_cpu() else 1
         key = _component_key(config.seed, len(state.frozen))
         evaluator, seen, memory, key = replicate((state.evaluator, state.seen, state.memory, key))
-        steps = functools.partial(train_steps, network, config.batch_size, config.steps // calls)
-        for _ in range(calls):
-            evaluator, seen, losses = steps(evaluator, seen, memory, key, config.learning_rate)
+        evaluator, seen, losses = train_steps(
+            network, config.batch_size, config.steps, evaluator, seen, memory, key, config.learning_rate
+        )
         check_finite(losses)
         return state._replace(evaluator=evaluator, seen=seen)
 

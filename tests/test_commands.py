@@ -130,6 +130,7 @@ def test_a_folder_is_learned_and_extended_then_predict_and_report(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_sweep_skips_finished_runs_and_feeds_the_report(folder, tmp_path):
     arguments = [
         "continual-sweep",

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import blobs
+from helpers import blobs, classifier
 from sklearn.datasets import load_digits
 
 from gkde_jax import GKDEClassifier
@@ -80,6 +80,12 @@ def test_is_novel_keeps_its_rate_as_classes_are_added(kind, tmp_path):
     np.testing.assert_array_equal(kind.load(tmp_path).is_novel(X_TEST), model.is_novel(X_TEST))
     with pytest.raises(ValueError, match="between 0 and 1"):
         model.is_novel(X_TEST, rate=5)
+
+
+def test_the_papers_method_has_no_rate_to_keep():
+    data = blobs()
+    with pytest.raises(ValueError, match="score_samples"):
+        classifier("gkde-paper").fit(data.x_train, data.y_train).is_novel(data.x_test)
 
 
 def test_a_class_stops_being_novel_before_the_next_refit():

@@ -252,7 +252,7 @@ def test_features_stay_on_the_device_and_dispatches_follow_blocks(variant, monke
     # ODDL makes 192 tests here. Only the inputs go up, with labels, weights and row numbers.
     assert 1 <= counts.reads <= 3
     assert x.nbytes < counts.uploaded < 1.5 * x.nbytes
-    assert 6 < counts.dispatches <= 2 * len(x) / 256 + 3 * len(x) / 1024 + 2
+    assert 6 < counts.dispatches <= 2 * len(x) / 256 + 3 * len(x) / 1024 + 4
 
 
 def test_the_defaults_predictor_is_fitted_on_the_device(monkeypatch):

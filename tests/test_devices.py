@@ -51,6 +51,7 @@ def write_digits(folder):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_four_devices_and_two_hosts_match_one_device(tmp_path):
     folder = write_digits(tmp_path / "digits")
     spread_runs.run_all(folder, tmp_path / "one")

@@ -21,7 +21,7 @@ ALL = pytest.mark.parametrize("variant", VARIANTS)
 DEFAULTS = pytest.mark.parametrize("variant", ["gkde", "oddl"])
 
 
-@pytest.mark.parametrize("kind", [GKDEClassifier, ODDLClassifier])
+@pytest.mark.parametrize("kind", [GKDEClassifier, pytest.param(ODDLClassifier, marks=pytest.mark.slow)])
 def test_scikit_learns_checks(kind):
     results = check_estimator(kind(), on_fail=None, on_skip=None)
     assert len(results) > 50

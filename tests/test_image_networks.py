@@ -211,7 +211,8 @@ def test_an_oblong_image_keeps_its_ends_only_if_the_publisher_squashes(squash, m
 
 
 @pytest.mark.parametrize("name", ["slim_resnet18", "vit_tiny"])
-def test_float32_is_asked_for_in_every_product(name):
+def test_float32_is_asked_for_in_every_product(name, monkeypatch):
+    monkeypatch.setattr("continual_jax.nn.convolution.on_cpu", lambda: False)
     network, x = (
         build_network(BackboneConfig(name, image_size=16), (16, 16, 3), None),
         np.zeros((1, 16, 16, 3)),
@@ -283,6 +284,7 @@ def test_gkde_fine_tunes_and_stacks_a_resnet_for_each_task(tmp_path):
     np.testing.assert_array_equal(GKDEClassifier.load(tmp_path).predict_proba(x), model.predict_proba(x))
 
 
+@pytest.mark.slow
 def test_oddl_learns_colour_images_with_a_resnet_and_a_convolutional_vae():
     x, y = colours(128)
     settings = {

@@ -146,13 +146,3 @@ def test_at_the_component_limit_learning_goes_on():
         model = trained("oddl", data, [[0, 1], [2, 3], [4, 5], [6, 7]], max_components=2)
     assert model.num_components == 2
     assert accuracy(model, data) > 0.97
-
-
-def test_a_lone_step_is_not_scanned():
-    # On a CPU, even a scan of length 1 makes the gradient of a convolution ten times slower.
-    model = new_model("oddl-paper", blobs().x_train)
-    state = model.state.evaluator, model.state.seen, model.state.memory, jax.random.key(0), 0.1
-    scans = [
-        "scan" in str(train_steps.trace(model.method.network(12, 2), 8, n, *state).jaxpr) for n in (1, 2)
-    ]
-    assert scans == [False, True]

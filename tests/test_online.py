@@ -4,9 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
+import threadpoolctl
 from helpers import blobs, classifier, contains_a_sample, features, float64_probabilities, saved_digest
 from scipy.spatial.distance import cdist
 
+from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.storage.store import Store
 from gkde_jax import GKDEClassifier, PoolConfig
 from gkde_jax.ridge import correctors, schedule
@@ -16,7 +18,7 @@ DATA = blobs(size=400, test_size=50)
 X, Y = DATA.x_train, DATA.y_train
 HARD = blobs(size=100, spread=0.6)
 #: With this there is no refit from 490 samples to 590.
-NO_REFIT = {"pool.refit_growth": 0.25}
+NO_REFIT = {"pool.refit_each_until": 32, "pool.refit_growth": 0.25}
 DEFAULTS = pytest.mark.parametrize("variant", ["gkde", "oddl"])
 
 
@@ -188,3 +190,15 @@ def test_a_wild_first_row_does_no_harm_one_sample_at_a_time(kind, preset, first)
     for i in range(first, 200):
         model.partial_fit(X[i : i + 1] + 9999 * (i == 190), Y[i : i + 1])
     assert model.score(DATA.x_test, DATA.y_test) > 0.97
+
+
+def test_blas_gets_its_threads_back_whichever_fit_ends_first():
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        first, second = one_blas_thread(), one_blas_thread()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}

@@ -31,7 +31,9 @@ def wait_for_a_save(process, workdir):
         time.sleep(0.002)
 
 
-@pytest.mark.parametrize("variant", VARIANTS if KILLS > 2 else ["gkde", "oddl-paper"])
+@pytest.mark.parametrize(
+    "variant", VARIANTS if KILLS > 2 else ["gkde", pytest.param("oddl-paper", marks=pytest.mark.slow)]
+)
 def test_a_broken_run_equals_an_unbroken_one(variant, tmp_path):
     kind, preset, overrides = VARIANTS[variant]
     tasks = 2 + 2 * KILLS

@@ -112,6 +112,7 @@ def test_the_slack_is_equation_2s():
     )
 
 
+@pytest.mark.slow
 def test_tracking_shows_a_single_model_forgetting_and_the_report_draws_it(tmp_path):
     data, finals = blobs(size=150), {}
     for name, overrides in [("mixture", {"discrepancy": "routed"}), ("single", {"max_components": 1})]:

@@ -22,7 +22,8 @@ def as_features(method: type[Method], config: Config, name: str, data: Dataset, 
     """Through the backbone that a training command would end with. `name` stands for the data."""
     stream = make_stream(data, config.stream, config.seed)
     model = Model.create(method, config, stream.opening(FITTING_SAMPLES), data.y_train[:0])
-    adapting = Adapting(Store(workdir / f"adapters-{code_hash('adaptation')}"), None, lambda *_: None, print)
+    store = Store(workdir / f"adapters-{code_hash('adaptation', network=True)}")
+    adapting = Adapting(store, None, lambda *_: None, print)
     backbone = adapting.adapt(model, stream.for_model(model.backbone.view, model.taught)).backbone
     # A network's features take long enough that its own revision, and not any change of code, outdates them.
     identity = backbone.fingerprint or [repr(backbone.config), backbone.record, code_hash("backbones")]

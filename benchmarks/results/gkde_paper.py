@@ -62,6 +62,7 @@ def gkde_fine_tuning(lab: Lab) -> str:
         return {
             "accuracy": model.score(data.x_test[test], data.y_test[test]),
             "cosine": float(centre @ centre),
+            "network": True,
         }
 
     def row(loss: str) -> list[str]:

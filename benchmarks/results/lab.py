@@ -15,6 +15,7 @@ from benchmarks.results.features import as_features
 from benchmarks.results.staleness import code_hash
 from continual_jax import experiment
 from continual_jax.backbones.catalogue import choose_backbone
+from continual_jax.backbones.vision import RECIPES
 from continual_jax.data import Dataset, load_dataset
 from continual_jax.numerics.trees import digest
 from continual_jax.run.scalars import read_scalars
@@ -77,22 +78,22 @@ class Lab:
     def measure(
         self, key: str, method: str, dataset: str | None, work: Callable[[], Record], heavy: bool = False
     ) -> Record | None:
-        """`method` names the code that the figures depend on, as `code_hash` takes it."""
-        code, wanted = (
-            code_hash(method),
-            self.active and (self.full or not heavy) and method in (self.methods or [method]),
-        )
-        current = self.records.get(key, {}).get("code") == code
-        if not current and wanted and (dataset is None or (self.data / dataset).exists()):
+        """`method` names the code that the figures depend on. They say if an image `network` was used."""
+
+        def is_current() -> bool:
+            record = self.records.get(key, {})
+            return record.get("code") == code_hash(method, record.get("network", False))
+
+        wanted = self.active and (self.full or not heavy) and method in (self.methods or [method])
+        if not is_current() and wanted and (dataset is None or (self.data / dataset).exists()):
             print(key, flush=True)
+            codes = {network: code_hash(method, network) for network in (False, True)}  # Before any edit.
             started, figures = time.monotonic(), work()
             figures.setdefault("seconds", time.monotonic() - started)
-            self.add(
-                key,
-                figures | {"hardware": experiment.describe_hardware(), "jax": jax.__version__, "code": code},
-            )
+            setting = {"hardware": experiment.describe_hardware(), "jax": jax.__version__}
+            self.add(key, figures | setting | {"code": codes[figures.get("network", False)]})
         if key in self.records:
-            self.used[key] = self.records[key] | {"stale": self.records[key].get("code") != code}
+            self.used[key] = self.records[key] | {"stale": not is_current()}
         return self.used.get(key)
 
     def add(self, key: str, figures: Record) -> None:
@@ -113,14 +114,16 @@ class Lab:
     def _train(self, run: Run) -> Record:
         config, source = run.config, run.features or run
         data = self.load(run.dataset, config.stream.image_side)
-        if not config.backbone.fine_tune and choose_backbone(data.x_train.shape[1:], config) != "identity":
+        backbone = choose_backbone(data.x_train.shape[1:], config)
+        if not config.backbone.fine_tune and backbone != "identity":
             data = as_features(METHODS[source.method], source.config, run.dataset, data, self.workdir)
             config = run.but({"backbone.name": "identity"}).config
-        workdir = self.workdir / digest([run.command, code_hash(run.code)])
+        workdir = self.workdir / digest([run.command, code_hash(run.code, backbone in RECIPES)])
         results = experiment.run(METHODS[run.method], config, data, workdir)
         risks = [event for event in read_scalars(workdir) if "source_risk" in event]
         shutil.rmtree(workdir)
-        return {name: results[name] for name in _FIGURES} | (risks[-1] if risks else {})
+        network = {"network": True} if backbone in RECIPES else {}
+        return {name: results[name] for name in _FIGURES} | (risks[-1] if risks else {}) | network
 
 
 @functools.lru_cache(maxsize=1)

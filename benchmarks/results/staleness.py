@@ -6,7 +6,7 @@ import hashlib
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
-_BACKBONES = "continual_jax/backbones/*", "continual_jax/numerics/*", "continual_jax/nn/*"
+_BACKBONES = "continual_jax/backbones/*", "continual_jax/numerics/*"
 _SHARED = (
     *_BACKBONES,
     *(
@@ -15,6 +15,13 @@ _SHARED = (
     ),
     *(f"continual_jax/run/{name}" for name in ("evaluation", "loop", "metrics", "streams")),
 )
+_LAYERS = ("continual_jax/nn/*",)
+# These decide only the runs that have an image network.
+_NETWORKS = (
+    *(f"continual_jax/backbones/{n}" for n in ("adapters", "publisher", "resnet", "vi*", "weights")),
+    "continual_jax/nn/convolution",
+    "gkde_jax/adaptation",
+)
 _RIDGE = (
     "gkde_jax/config",
     "gkde_jax/ridge/*",
@@ -22,16 +29,20 @@ _RIDGE = (
     "continual_jax/prequential",
     "continual_jax/corrections",
 )
-_ADAPTATION = ("gkde_jax/adaptation",)
 _EXPANSION = tuple(f"oddl_jax/{name}" for name in ("config", "expansion", "memory", "selection"))
 _ROUTING = tuple(f"oddl_jax/{name}" for name in ("drift", "events", "learner", "prototypes", "router"))
 _SOURCES = {
     "backbones": _BACKBONES,
-    "adaptation": (*_ADAPTATION, *(f"continual_jax/backbones/{name}" for name in ("adapters", "vit"))),
-    "gkde": (*_SHARED, *_ADAPTATION, *_RIDGE, "gkde_jax/method"),
-    "oddl": (*_SHARED, *_ADAPTATION, *_RIDGE, *_EXPANSION, *_ROUTING),
-    "paper gkde": (*_SHARED, "gkde_jax/*"),
-    "paper oddl": (*_SHARED, *_EXPANSION, *(f"oddl_jax/{n}" for n in ("paper", "ne*", "theory", "tracking"))),
+    "adaptation": (),
+    "gkde": (*_SHARED, *_RIDGE, "gkde_jax/method"),
+    "oddl": (*_SHARED, *_RIDGE, *_EXPANSION, *_ROUTING),
+    "paper gkde": (*_SHARED, *_LAYERS, "gkde_jax/*"),
+    "paper oddl": (
+        *_SHARED,
+        *_LAYERS,
+        *_EXPANSION,
+        *(f"oddl_jax/{name}" for name in ("paper", "ne*", "theory", "tracking")),
+    ),
     "river": ("benchmarks/results/river_learners",),
     "scikit-learn": ("benchmarks/results/shapes",),
     "simple scores": ("benchmarks/results/trust",),
@@ -40,10 +51,14 @@ _SOURCES = {
 
 
 @functools.cache
-def code_hash(method: str, root: Path = _ROOT) -> str:
+def code_hash(method: str, network: bool = False, root: Path = _ROOT) -> str:
     """A hash of the modules that decide a method's figures. Comments and layout have no effect."""
-    patterns = _SOURCES.get(method, (*_SHARED, "continual_jax/baselines/*"))
-    paths = sorted(path for pattern in patterns for path in root.glob(f"{pattern}.py"))
+
+    def files(patterns: tuple[str, ...]) -> set[Path]:
+        return {path for pattern in patterns for path in root.glob(f"{pattern}.py")}
+
+    own = files(_SOURCES.get(method, (*_SHARED, *_LAYERS, "continual_jax/baselines/*")))
+    paths = sorted(own | files(_NETWORKS + _LAYERS) if network else own - files(_NETWORKS))
     return hashlib.sha256("".join(map(_code, paths)).encode()).hexdigest()[:12]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-BANDWIDTH = 0.3
+BANDWIDTH, ADAPTED_CLASSES = 0.3, 8
 
 
 class Task(NamedTuple):

@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from benchmarks.speed import inputs
+from continual_jax.anytime import Batch
 from continual_jax.backbones import Backbone
 from continual_jax.backbones.extraction import host_features
 from continual_jax.numerics.linalg import matmul
 from continual_jax.settings import Config
 from gkde_jax import GKDEClassifier, GKDEConfig, kde_log_density, kde_loss
+from gkde_jax.adaptation import KDEAdaptation
 from gkde_jax.bank import ModelBank
 from gkde_jax.task import Encoder, TaskModel, train_task
 from oddl_jax import ODDLConfig, PaperODDL
@@ -99,18 +101,32 @@ def patches(count: int, side: int, channels: int) -> Work:
     return lambda: host_features(backbone, [x])
 
 
+def two_layers(count: int, side: int) -> Work:
+    x = inputs.images(count, side, 3)
+    backbone = Backbone.fit(Config.create(overrides={"backbone.name": "patches"}), x)
+    return lambda: host_features(backbone, [x])
+
+
 def _network(name: str, side: int) -> dict[str, Any]:
     return {"backbone.name": name, "backbone.image_size": side, "backbone.weights": "random"}
 
 
-def extraction(name: str, count: int, side: int) -> Work:
+def extraction(name: str, count: int, side: int, precision: str) -> Work:
     x = inputs.images(count, side, 3)
     backbone = Backbone.fit(Config.create(overrides=_network(name, side)), x)
-    return lambda: host_features(backbone, [x])
+    return lambda: host_features(backbone.for_learning if precision == "bfloat16" else backbone, [x])
 
 
-def fine_tuning(count: int, side: int) -> Work:
-    settings = _network("resnet18", side) | {"epochs": 1, "backbone.augment": False}
+def adaptation(name: str, count: int, side: int) -> Work:
+    x, labels = inputs.images(count, side, 3), np.arange(count) % inputs.ADAPTED_CLASSES
+    backbone = Backbone.fit(Config.create(overrides=_network(name, side)), x)
+    steps = KDEAdaptation(backbone, Batch(x, labels, np.ones(count, np.float32)), 0)
+    steps.rates, start = lambda _: 1e-4, steps.init()  # So few steps have no schedule.
+    return lambda: len(steps.adapters(functools.reduce(steps.update, range(steps.steps), start)))
+
+
+def fine_tuning(name: str, count: int, side: int) -> Work:
+    settings = _network(name, side) | {"epochs": 1, "backbone.augment": False}
     config, x = GKDEConfig.create("paper", settings), inputs.images(count, side, 3)
     backbone = Backbone.fit(config, x)
     encoder = Encoder(backbone.network, config.embedding_dim, True)

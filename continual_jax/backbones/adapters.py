@@ -48,7 +48,9 @@ def applied(adapters: PyTree) -> contextlib.AbstractContextManager:
         if context.method_name != "__call__" or layer.name not in adapters:
             return result
         down, up = adapters[layer.name]["down"], adapters[layer.name]["up"]
-        thin = layer.clone(parent=None, name=None, features=len(up), use_bias=False)
+        # A dense layer's own product may be made for its kernel.
+        plain = {"dot_general": None} if isinstance(layer, nn.Dense) else {}
+        thin = layer.clone(parent=None, name=None, features=len(up), use_bias=False, **plain)
         kernel = down.reshape(*layer.variables["params"]["kernel"].shape[:-1], -1)
         return result + thin.apply({"params": {"kernel": kernel}}, *args) @ up
 

@@ -84,7 +84,7 @@ def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]
     variables = replicate(backbone.variables, local=True) if devices > 1 else backbone.variables
     # On a CPU, small batches of an image network stay in cache, and threads keep the cores busy.
     threads = on_cpu() and devices == 1 and (name in RECIPES or name == "patches")
-    size = min(bucket(len(x)), (128 if name == "patches" else 8) if threads else 256 * devices)
+    size = min(bucket(len(x)), (64 if name == "patches" else 8) if threads else 256 * devices)
 
     @library_settings()  # They hold for one thread only.
     def extract(start: int) -> tuple[jax.Array, int]:

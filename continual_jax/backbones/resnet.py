@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from continual_jax.nn.layers import convolution
+from continual_jax.nn.convolution import convolution, max_pool
 
 
 class ResNet18(nn.Module):
@@ -24,7 +24,7 @@ class ResNet18(nn.Module):
         width = 20 if self.slim else 64
         x = nn.relu(layer(x, "conv1", "bn1", width, *((3, 1) if self.slim else (7, 2))))
         if not self.slim:
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = max_pool(x, 3, 2)
         for stage in range(4):
             for block in range(2):
                 name, channels, stride = (

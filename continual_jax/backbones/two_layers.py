@@ -17,7 +17,7 @@ import scipy.linalg
 from continual_jax.backbones.windows import contrast_floor, pooling, sample_patches
 from continual_jax.devices import on_cpu
 from continual_jax.numerics import PyTree
-from continual_jax.numerics.batching import map_in_chunks, map_rows
+from continual_jax.numerics.batching import map_in_parts, map_rows
 from continual_jax.numerics.linalg import dot_products, matmul, unit_rows
 from continual_jax.settings import BackboneConfig
 
@@ -33,6 +33,8 @@ _UNORIENTED_SHARE, _ORIENTED_SHARE = 1 / 24, 1 / 2
 # Images face one way if the mean difference's χ² for each degree of freedom is past this, and not about 1.
 _ORIENTED = 3.0
 _FITTING_PATCHES = 30_000
+# The images whose responses fit a CPU's cache. The second layer's large filters want several at a time.
+_CPU_CHUNKS, _ACCELERATOR_CHUNK = (1, 8), 256
 _TINY = 1e-12
 
 
@@ -43,13 +45,13 @@ def fit(images: np.ndarray, config: BackboneConfig, rng: np.random.Generator) ->
     floor = np.float32(contrast_floor(patches))
     first = _filters(np.asarray(_normalised(patches, floor)), _share(count, _FIRST_FILTERS), 0, rng)
     first["floor"] = floor
-    cells = map_rows(functools.partial(_each, _first_cells, first), views, 128)
+    cells = map_rows(functools.partial(_in_chunks, 0, first), views, 128)
     flat = cells.reshape(-1, cells.shape[-1])[::3]
     first["basis"] = _components(flat - flat.mean(0), _share(count, _FIRST_CHANNELS), rng)[0]
     maps = np.asarray(matmul(cells, first["basis"]))
 
     second = _filters(_sample(maps, _SIZES[1], rng), count, 1, rng)
-    plain, mirrored = np.split(map_rows(functools.partial(_each, _last_cells, second), maps, 128), 2)
+    plain, mirrored = np.split(map_rows(functools.partial(_in_chunks, 1, second), maps, 128), 2)
     sums, differences = (both.reshape(-1, both.shape[-1]) for both in (plain + mirrored, plain - mirrored))
     channels = _share(count, _LAST_CHANNELS)
     basis, deviations = _components(sums - sums.mean(0), channels, rng)
@@ -122,10 +124,10 @@ def _faces_one_way(differences: np.ndarray) -> bool:
 
 
 def _windows(cells: jax.Array, size: int) -> jax.Array:
-    """`[H,W,C]` -> each position's patch."""
-    height, width = (side - size + 1 for side in cells.shape[:2])
+    """`[N,H,W,C]` -> each position's patch."""
+    height, width = (side - size + 1 for side in cells.shape[1:3])
     return jnp.concatenate(
-        [cells[i : i + height, j : j + width] for i in range(size) for j in range(size)], 2
+        [cells[:, i : i + height, j : j + width] for i in range(size) for j in range(size)], 3
     )
 
 
@@ -135,47 +137,58 @@ def _normalised(patches: Any, floor: Any) -> jax.Array:
 
 
 def _layer(variables: PyTree, patches: jax.Array, pool: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    responses = matmul(patches.reshape(-1, patches.shape[-1]), variables["filters"]) - variables["offsets"]
-    energies = jnp.concatenate([pool(jnp.maximum(side, 0) ** 2) for side in (responses, -responses)], -1)
+    rows = patches.reshape(-1, patches.shape[-1])
+    # Fused with its neighbours, a product is slower on a CPU.
+    rows = jax.lax.optimization_barrier(jnp.c_[rows, -jnp.ones(len(rows), rows.dtype)])
+    responses = matmul(rows, variables["filters"])
+    energies = jnp.concatenate([pool(part(responses, 0) ** 2) for part in (jnp.maximum, jnp.minimum)], -1)
     return jnp.exp(jnp.log(energies + _TINY) / 3)
 
 
-def _first_cells(variables: PyTree, image: jax.Array) -> jax.Array:
-    patches = _normalised(_windows(image, _SIZES[0]), variables["floor"])
-    rows, columns = (pooling(n, min(_CELLS, max(2, (n + 1) // 2))) for n in patches.shape[:2])
+def _averaged(weights: np.ndarray, values: jax.Array) -> jax.Array:
+    """`[cells,positions]` times each of `[N,positions,F]`, with no transpose."""
+    return matmul(jnp.broadcast_to(weights, (len(values), *weights.shape)), values)
+
+
+def _first_cells(variables: PyTree, images: jax.Array) -> jax.Array:
+    patches = _normalised(_windows(images, _SIZES[0]), variables["floor"])
+    count, height, width = patches.shape[:3]
+    rows, columns = (pooling(n, min(_CELLS, max(2, (n + 1) // 2))) for n in (height, width))
 
     def pool(values: jax.Array) -> jax.Array:
-        values = matmul(rows, values.reshape(len(patches), -1)).reshape(len(rows), patches.shape[1], -1)
-        return jnp.einsum("jw,iwf->ijf", columns, values, precision="highest")
+        values = _averaged(rows, values.reshape(count, height, -1))
+        return _averaged(columns, values.reshape(count * len(rows), width, -1))
 
-    return _layer(variables, patches, pool)
+    cells = _layer(variables, patches, pool)
+    cells = matmul(cells, variables["basis"]) if "basis" in variables else cells
+    return cells.reshape(count, len(rows), len(columns), -1)
 
 
 def _last_cells(variables: PyTree, cells: jax.Array) -> jax.Array:
     patches = _windows(cells, _SIZES[1])
-    rows, columns = (pooling(n, count) for n, count in zip(patches.shape, _LAST_CELLS, strict=False))
-    columns = columns[:2, : max(1, round(_LEFT * patches.shape[1]))]
+    rows, columns = (pooling(n, count) for n, count in zip(patches.shape[1:3], _LAST_CELLS, strict=True))
+    columns = columns[:2, : max(1, round(_LEFT * patches.shape[2]))]
     weights = np.kron(rows, columns / columns.sum(1, keepdims=True))
-    return _layer(variables, patches[:, : columns.shape[1]], functools.partial(matmul, weights))
+
+    def pool(values: jax.Array) -> jax.Array:
+        return _averaged(weights, values.reshape(len(cells), weights.shape[1], -1))
+
+    return _layer(variables, patches[:, :, : columns.shape[1]], pool)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _each(function: Callable, variables: PyTree, inputs: jax.Array) -> jax.Array:
-    # One image's responses fit a CPU's cache.
-    return map_in_chunks(functools.partial(function, variables), inputs, 1 if on_cpu() else 256)
-
-
-def _both_layers(variables: PyTree, image: jax.Array) -> jax.Array:
-    first = variables["first"]
-    return _last_cells(variables["second"], matmul(_first_cells(first, image), first["basis"]))
+def _in_chunks(layer: int, variables: PyTree, inputs: jax.Array) -> jax.Array:
+    # As one more row, the offsets cost no pass over the responses.
+    filters = jax.lax.optimization_barrier(jnp.r_[variables["filters"], variables["offsets"][None]])
+    function = functools.partial((_first_cells, _last_cells)[layer], variables | {"filters": filters})
+    return map_in_parts(function, inputs, _CPU_CHUNKS[layer] if on_cpu() else _ACCELERATOR_CHUNK)
 
 
 @jax.jit
 def features(variables: PyTree, images: jax.Array) -> jax.Array:
     """`[N,H,W,C]` images -> `[N,D]` features."""
-    plain, mirrored = jnp.split(
-        _each(_both_layers, variables, jnp.concatenate([images, images[:, :, ::-1]])), 2
-    )
+    maps = _in_chunks(0, variables["first"], jnp.concatenate([images, images[:, :, ::-1]]))
+    plain, mirrored = jnp.split(_in_chunks(1, variables["second"], maps), 2)
     parts = {"even": plain + mirrored, "odd": plain - mirrored}
     bases = variables["second"]
     return jnp.concatenate([matmul(parts[k], bases[k]) for k in parts if k in bases], 2).reshape(

@@ -1,12 +1,17 @@
 """The Vision Transformer (Dosovitskiy et al., 2021). With layer scale it is also DINOv2's network."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from continual_jax.nn.layers import bfloat16_matmul
+from continual_jax.numerics import PyTree
+
+_TRANSPOSED = "transposed"
 
 
 class ViT(nn.Module):
@@ -25,8 +30,8 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         def dense(name: str, width: int, x: jax.Array) -> jax.Array:
-            product = _dot_in_bfloat16 if self.dtype == jnp.bfloat16 else None
-            return nn.Dense(width, dot_general=product, name=name)(x)
+            product = functools.partial(_dot_in_bfloat16, self.get_variable(_TRANSPOSED, name))
+            return nn.Dense(width, dot_general=product if self.dtype == jnp.bfloat16 else None, name=name)(x)
 
         def norm(name: str, x: jax.Array) -> jax.Array:
             return nn.LayerNorm(self.epsilon, name=name)(x)
@@ -56,5 +61,12 @@ class ViT(nn.Module):
         return norm("norm", x[:, 0])
 
 
-def _dot_in_bfloat16(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    return bfloat16_matmul(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)
+def with_transposed_kernels(variables: PyTree) -> PyTree:
+    """An image network's variables, with what a gradient through frozen bfloat16 layers would work out."""
+    leaves = traverse_util.flatten_dict(variables["params"]["network"]).items()
+    transposed = {layer: kernel.T for (layer, *_), kernel in leaves if kernel.dtype == jnp.bfloat16}
+    return {**variables, _TRANSPOSED: {"network": transposed}}
+
+
+def _dot_in_bfloat16(transposed: Any, x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    return bfloat16_matmul(x.reshape(-1, len(kernel)), kernel, transposed).reshape(*x.shape[:-1], -1)

@@ -1,7 +1,6 @@
 """Small Linen networks."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -38,42 +37,23 @@ class Classifier(nn.Module):
         )
 
 
-def convolution(
-    x: jax.Array, width: int, size: int, stride: int, padding: int | str, **options: Any
-) -> jax.Array:
-    """A square `nn.Conv` layer, for use inside a compact module."""
-    convolve = _convolve_by_product if max(x.shape[1:3]) <= 4 else None
-    return nn.Conv(width, (size, size), stride, padding, conv_general_dilated=convolve, **options)(x)
-
-
-def _convolve_by_product(
-    x: jax.Array, kernel: jax.Array, strides: tuple[int, int], padding: Any, **_: Any
-) -> jax.Array:
-    """A convolution as one matrix product. On a CPU, XLA's own is 100 times slower on the smallest maps."""
-    if isinstance(padding, str):
-        padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-    x, size = jnp.pad(x, [(0, 0), *padding, (0, 0)]), len(kernel)
-    height, width = (side - size + 1 for side in x.shape[1:3])
-    windows = [
-        x[:, i : i + height : strides[0], j : j + width : strides[1]]
-        for i in range(size)
-        for j in range(size)
-    ]
-    return jnp.concatenate(windows, -1) @ kernel.reshape(-1, kernel.shape[-1])
-
-
 @jax.custom_vjp
-def bfloat16_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A float32 product of two matrices that are rounded to bfloat16, as are those of its gradients."""
+def bfloat16_matmul(a: jax.Array, b: jax.Array, transposed: jax.Array | None = None) -> jax.Array:
+    """A float32 product of two matrices that are rounded to bfloat16, as are those of its gradients.
+
+    The gradient in `a` needs `b.T`. For a frozen `b`, giving that as `transposed` saves making it each time.
+    """
     # A CPU's bfloat16 kernels are used only if no cast, transpose or bias is fused into the product.
     a, b = jax.lax.optimization_barrier((a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)))
     return jax.lax.optimization_barrier(jnp.matmul(a, b, preferred_element_type=jnp.float32))
 
 
-bfloat16_matmul.defvjp(
-    lambda a, b: (bfloat16_matmul(a, b), (a, b)),
-    lambda operands, g: (bfloat16_matmul(g, operands[1].T), bfloat16_matmul(operands[0].T, g)),
-)
+def _bfloat16_gradients(operands: tuple, g: jax.Array) -> tuple:
+    a, b, transposed = operands
+    return bfloat16_matmul(g, b.T if transposed is None else transposed), bfloat16_matmul(a.T, g), None
+
+
+bfloat16_matmul.defvjp(lambda *operands: (bfloat16_matmul(*operands), operands), _bfloat16_gradients)
 
 
 def infer(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:

@@ -1,5 +1,6 @@
 """Padding and batching, which keep the number of compiled shapes small."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,13 @@ def map_in_chunks(function: Callable[[PyTree], PyTree], tree: PyTree, chunk: int
     if chunk >= len(jax.tree.leaves(tree)[0]):
         return jax.vmap(function)(tree)  # A loop of one step would still copy its slice.
     return jax.lax.map(function, tree, batch_size=chunk if chunk > 1 else None)
+
+
+def map_in_parts(function: Callable[[PyTree], PyTree], tree: PyTree, most: int) -> PyTree:
+    """Applies a row-wise `function` to equal parts of the rows in turn. `most` is a power of 2."""
+    size = math.gcd(len(jax.tree.leaves(tree)[0]), most)
+    results = jax.lax.map(function, jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), tree))
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), results)
 
 
 def in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

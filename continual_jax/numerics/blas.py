@@ -10,7 +10,8 @@ import threadpoolctl
 
 # From this side on, a matrix takes long enough to factorise that the threads pay.
 _LARGE = 1536
-_LOCK, _LIMITS = threading.Lock(), []
+_LOCK = threading.Lock()
+_LIMITS: list = []
 _controller = functools.cache(threadpoolctl.ThreadpoolController)
 
 
