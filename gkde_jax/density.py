@@ -273,7 +273,8 @@ def _from_products(nearby: bool, z: jax.Array, group: _Whitened) -> tuple[jax.Ar
     peak = jax.lax.stop_gradient(half_norms)
     if not nearby:
         # The anchors are centred, so the nearest is within a squared distance of |z|² + mean |a|².
-        far = peak - bias.mean(where=bias > _LOG_ZERO) > _UNDERFLOW_REACH**2 / 2
+        # With no anchors that is NaN, which counts as far.
+        far = ~(peak - bias.mean(where=bias > _LOG_ZERO) <= _UNDERFLOW_REACH**2 / 2)
         operands = jax.lax.stop_gradient((products, bias[None], peak))
         peak = jax.lax.cond(_any_across_vmap(far), lambda p, b, _: (p + b).max(1), lambda *a: a[2], *operands)
     weights = jnp.exp(products + bias[None] - peak[:, None])

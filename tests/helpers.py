@@ -114,5 +114,5 @@ def command_line(name, *arguments):
     return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
 
 
-def command(name, *arguments, **options):
+def installed_command(name, *arguments, **options):
     return subprocess.run(command_line(name, *arguments), capture_output=True, text=True, **options)

@@ -122,6 +122,7 @@ def test_too_little_data_leaves_the_backbone_alone(settings, labels):
     )
 
 
+@pytest.mark.slow
 def test_oddl_adapts_on_its_opening_however_the_calls_cut_it(settings):
     cut = ODDLClassifier(config=settings).partial_fit(X[:100], Y[:100]).partial_fit(X[100:300], Y[100:300])
     assert cut.holds_raw_samples_

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SMALL_NEURAL, blobs, command, save_npz
+from forked import command
+from helpers import SMALL_NEURAL, blobs, installed_command, save_npz
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -65,7 +66,7 @@ def test_a_mistake_gets_one_line_and_writes_nothing(argument, message, folder, t
 
 
 def test_help_is_short_and_leads_with_an_example():
-    lines = command("oddl-train", "--help").stdout.splitlines()
+    lines = installed_command("oddl-train", "--help").stdout.splitlines()
     assert "oddl-train --dataset" in lines[2]
     assert len(lines) < 25
 
@@ -169,7 +170,7 @@ def test_test_samples_of_an_untrained_class_count_as_wrong(tmp_path):
 def test_your_own_method_runs_by_its_dotted_name_which_a_model_cannot_choose(folder, tmp_path):
     method, root = "--method=examples.own_method.NaiveBayes", Path(__file__).parents[1]
     data = folder / "blobs.npz"
-    done = command(
+    done = installed_command(
         "continual-baseline",
         method,
         "--config.smoothing=0.2",

@@ -1,7 +1,8 @@
 import jax
 import numpy as np
 import pytest
-from helpers import blobs, command, contains_a_sample, saved_digest
+from forked import command
+from helpers import blobs, contains_a_sample, saved_digest
 from PIL import Image
 from sklearn.base import clone
 from sklearn.datasets import load_digits

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from etils import epath
-from helpers import blobs, classifier, command
+from forked import command
+from helpers import blobs, classifier
 from PIL import Image
 
 from continual_jax.run.answers import compare, label_column

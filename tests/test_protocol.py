@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from helpers import blobs, command, configure, save_npz
+from forked import command
+from helpers import blobs, configure, save_npz
 from sklearn.neighbors import NearestCentroid
 
 from continual_jax import experiment

@@ -8,7 +8,8 @@ import time
 
 import numpy as np
 import pytest
-from helpers import VARIANTS, blobs, command, command_line, save_npz
+from forked import command
+from helpers import VARIANTS, blobs, command_line, save_npz
 
 from continual_jax.storage.store import Store
 

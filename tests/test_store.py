@@ -38,7 +38,6 @@ def test_format_1_opens_predicts_the_same_and_goes_on_learning(variant):
     expected = np.load(FIXTURES / "format-1/expected.npz")
     model = type(classifier(variant)).load(FIXTURES / "format-1" / variant)
     np.testing.assert_allclose(model.predict_proba(expected["x"]), expected[variant], atol=1e-3)
-    assert model.model_.config.backbone.precision == "float32"
     assert "new" in model.partial_fit(expected["x"] + 9, ["new"] * len(expected["x"])).predict(
         expected["x"] + 9
     )

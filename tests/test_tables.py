@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, command, configure, features
+from forked import command
+from helpers import blobs, configure, features
 from PIL import Image
 
 from continual_jax.backbones import Backbone
