@@ -4,9 +4,10 @@ import pytest
 from helpers import blobs, classifier
 from sklearn.datasets import load_digits
 
-from gkde_jax import GKDEClassifier
+from gkde_jax import GKDEClassifier, PoolConfig
 from gkde_jax.ridge import leave_one_out
 from gkde_jax.ridge.regression import select_all
+from gkde_jax.ridge.search import choose
 from oddl_jax import ODDLClassifier
 
 DIGITS = load_digits()
@@ -129,8 +130,22 @@ def test_a_left_out_sample_gets_what_a_float64_refit_without_it_gives(monkeypatc
         places, residuals @ np.float64(base.whitening).T, got.scores, strict=True
     ):
         points, mass, rows = np.float64(base.anchors[:count]), np.float64(anchors.mass), np.arange(count)
-        z, share = points[place] + offset, 1 / mass[place]
+        others = 1 - mass[place] / mass[anchors.groups == anchors.groups[place]].sum()
+        z, share = points[place] + offset, others / mass[place]
         mass[place] -= 1
         points[place] -= offset / mass[place]
         expected = share * sums(points, mass, rows != place, z) + (1 - share) * sums(points, mass, rows, z)
         np.testing.assert_allclose(scores[:6], expected / np.linalg.norm(expected), atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_far_fewer_samples_than_features_do_not_look_separable(seed):
+    """Whitening by their own scatter would, and the search must not take that for a gain."""
+    rng = np.random.default_rng(seed)
+    y, mixing = np.arange(80) % 10, rng.standard_normal((300, 300)) * np.arange(1, 301)[:, None] ** -0.5
+    x = (0.17 * rng.standard_normal((10, 300))[y] + rng.standard_normal((len(y), 300))) @ mixing
+    state = GKDEClassifier().fit(x, y).model_.state
+    anchors = select_all(
+        *jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:10]))
+    )
+    assert choose(state, anchors, PoolConfig()).shrinkage >= 0.8

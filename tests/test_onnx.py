@@ -80,6 +80,12 @@ def test_a_network_of_ones_own(tmp_path):
     )
 
 
+def test_two_layers_of_patches_load_without_a_warning(tmp_path, capfd):
+    x = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+    served(GKDEClassifier(config={"backbone.filters": 8}).fit(x, np.arange(40) % 2), x[:3], tmp_path)
+    assert not capfd.readouterr().err
+
+
 def test_photos_go_through_to_onnx():
     result = runpy.run_path(str(Path(__file__).parents[1] / "examples/photos_to_onnx.py"))
     assert result["answers"] == ["two", "unknown"]

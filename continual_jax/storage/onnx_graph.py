@@ -77,8 +77,9 @@ def _repair(graph: Any) -> None:
             if not value.is_graph_output():  # Some of these shapes are wrong, and none is needed.
                 value.shape = value.type = None
     used = {value.name for node in graph.all_nodes() for value in node.inputs if value}
-    for name in graph.initializers.keys() - used:
-        del graph.initializers[name]
+    for part in (graph, *graph.subgraphs()):
+        for name in part.initializers.keys() - used:
+            del part.initializers[name]
 
 
 def _pool_over_three_axes(pool: Any) -> None:

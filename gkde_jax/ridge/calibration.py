@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import expit, logit
 
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import row_argmin
@@ -19,8 +20,8 @@ from gkde_jax.ridge.summary import Summary
 _TEMPERATURES = np.r_[0.01, 0.05, 0.1, 0.2, np.geomspace(0.3, 16, 32)]
 # The least is not 0, so that no class is ever ruled out.
 _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
-# Few samples give a noisy accuracy, and few a class a biased one. So it is averaged with the confidence at
-# the usual temperature, which counts as much as it does with this many in all, or with this many a class.
+# Few samples give a noisy accuracy, and few a class a biased one. So its log-odds are averaged with those
+# at the usual temperature, which count as much with this many samples in all, or with this many a class.
 _FEW_SAMPLES, _FEW_A_CLASS = 10, 4
 # A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times `thinned`.
 _THIN_TAILS = 0.5
@@ -115,7 +116,8 @@ def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray) -> tuple[float,
     evidence = min(samples, len(right))
     accuracy = (right.mean() * evidence + 0.5) / (evidence + 1)
     accuracy /= accuracy + (1 - accuracy) * (1 + _THIN_TAILS * trial.samples.thinned)
-    wanted = ((accuracy + weight * usual) / (1 + weight) - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
+    averaged = expit((logit(accuracy) + weight * logit(min(usual, 0.9999))) / (1 + weight))
+    wanted = (averaged - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
     places = np.interp(wanted, np.maximum.accumulate(means), np.arange(len(logs))).clip(0, len(logs) - 1.001)
     low, part = places.astype(int), places[:, None] % 1
     tops = ((1 - part) * sure[low] + part * sure[low + 1]) * (1 - _DOUBTS[:, None]) + _DOUBTS[

@@ -124,8 +124,9 @@ def left_out(
     gain = (kernel(to_moved - nearest, fitted.sharpness) - _dot(at_sample, at_moved)) / jnp.maximum(
         prior - _squares(at_moved), prior - 1
     )
-    # The sample's partners would have merged with others, and so have lain further from it.
-    without = sums - shares[0] * own_weights + (in_anchor > 0) * (1 - weight / mass) * gain * errors
+    # The sample's partners would have merged with any others of its group, and so have lain further from it.
+    others = 1 - mass / summary.groups.mass[groups][:, None]
+    without = sums - shares[0] * own_weights + (in_anchor > 0) * (1 - others * weight / mass) * gain * errors
     to_anchor = distance_to(anchor, jnp.where(shrinks, 0, 2 * error))
     staying = (
         sums + kernel((to_anchor - nearest).clip(-30 / fitted.sharpness), fitted.sharpness) * own_weights

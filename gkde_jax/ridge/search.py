@@ -21,7 +21,7 @@ _RIDGES: dict[str, Any] = {"gaussian": (0.3, [3.0, 30.0], [0.03]), "laplace": (0
 # The mean of two samples has half their squared distance to the mean of all.
 _SPREAD_OF_PAIRS = 0.5
 # With fewer samples a feature, the covariance's small eigenvalues are noise, which the probes do not show.
-_SAMPLES_TO_UNSHRINK = 5
+_SAMPLES_FOR_SHRINKAGE = {0.3: 1, 0.03: 5, 0.003: 5}
 # Past this, distances are so alike that a narrower kernel did better on validation data. With many classes
 # the probes keep too few anchors of each to show that.
 _MANY_FEATURES = 1024
@@ -90,7 +90,7 @@ def choose(summary: Summary, anchors: Selection, config: PoolConfig) -> Choice:
         descend("sharpness", [ratio / 8], [ratio])
     # The other settings can stand in for a narrower kernel on the probes, but not on real samples.
     descend("sharpness", [2 * best.choice.sharpness])
-    descend("shrinkage", [0.8, 0.99], [0.3, 0.03, 0.003] if samples > _SAMPLES_TO_UNSHRINK else [0.3])
+    descend("shrinkage", [0.8, 0.99], [s for s, least in _SAMPLES_FOR_SHRINKAGE.items() if samples > least])
     descend("ridge", *_RIDGES[config.kernel][1:])
     descend("sharpness", *(best.choice.sharpness * step ** np.arange(1, 5) for step in (2.0, 0.5)))
     descend("balance", [0.5], [0.0])
