@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow
+.PHONY: demo test test-slow gpu
 
 demo: $(VENV)/installed
 	$(BIN)/gkde-train
@@ -17,6 +17,13 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m slow
+
+# It installs nothing, so it runs in an environment that has jax[cuda] and the test and peers extras.
+gpu:
+	$(PYTHON) -c "import jax; jax.devices('gpu')"
+	timeout 240 $(PYTHON) -m pytest -q tests/test_density.py tests/test_layers.py tests/test_bank.py \
+		tests/test_store.py -k "not test_store or format_1"
+	timeout 340 $(PYTHON) -m benchmarks.speed --brief --output=runs/gpu.md
 
 $(VENV)/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(VENV)

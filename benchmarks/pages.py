@@ -18,7 +18,7 @@ def render(name: str, output: Path, **values: Any) -> None:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["duration"] = duration
+    environment.filters |= {"duration": duration, "thousands": "{:,}".format}
     text = environment.get_template("page.md.jinja").render(values)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(text, encoding="utf-8")

@@ -25,23 +25,26 @@ def encode(batch):
     return sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-9)
 
 
-def requests(*actions):
-    return [form.format(action) for action in actions for form in ("{}", "please {}", "how do I {}?")]
-
-
 INTENTS = {
-    "password": requests(
-        "reset my password", "unlock my account", "change my login", "get a new PIN", "sign in again"
-    ),
-    "refund": requests(
-        "get my money back", "return this item", "claim a refund", "undo this charge", "be reimbursed"
-    ),
-    "delivery": requests(
-        "track my parcel", "find my order", "see when it ships", "reach the courier", "move the delivery"
-    ),
+    "password": "reset my password; I can't log in; my account is locked; the login page rejects me; "
+    "I lost my passcode; how do I change my password; send me a new PIN; help me sign in; "
+    "my password stopped working; I don't remember my login details; "
+    "unlock my account; the password is wrong; I need a new password; I'm locked out; "
+    "email me a reset link; why can't I sign in",
+    "refund": "give me my money back; I'd like to return this; how do I claim a refund; undo this charge; "
+    "when will I be reimbursed; I was billed twice; it broke, so refund me; cancel and repay me; "
+    "my refund hasn't come; can I get the payment back; "
+    "refund my last order; I want to send it back; please reverse the payment; you owe me a refund; "
+    "credit my card again; what is your refund policy",
+    "delivery": "track my parcel; where is my order; when does it ship; the courier never came; "
+    "move the delivery to Friday; my package is late; has it been sent yet; it hasn't arrived; "
+    "what is the tracking number; how long does shipping take; "
+    "when will my parcel arrive; is my order on its way; I missed the delivery; the package is lost; "
+    "ship it to another address; who delivers it",
 }
 model = GKDEClassifier(backbone=encode)
-for intent, texts in INTENTS.items():  # Each could come on another day.
+for intent, listed in INTENTS.items():  # Each could come on another day.
+    texts = listed.split("; ")
     model.partial_fit(tokens(texts), [intent] * len(texts))
 
 queries = ["I forgot my password", "I want a refund", "where is my package", "who painted the Mona Lisa"]

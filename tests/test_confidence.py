@@ -130,8 +130,7 @@ def test_a_left_out_sample_gets_what_a_float64_refit_without_it_gives(monkeypatc
         places, residuals @ np.float64(base.whitening).T, got.scores, strict=True
     ):
         points, mass, rows = np.float64(base.anchors[:count]), np.float64(anchors.mass), np.arange(count)
-        others = 1 - mass[place] / mass[anchors.groups == anchors.groups[place]].sum()
-        z, share = points[place] + offset, others / mass[place]
+        z, share = points[place] + offset, 1 / mass[place]
         mass[place] -= 1
         points[place] -= offset / mass[place]
         expected = share * sums(points, mass, rows != place, z) + (1 - share) * sums(points, mass, rows, z)

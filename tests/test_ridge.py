@@ -133,11 +133,12 @@ def test_scores_match_a_float64_kernel_regression():
 
     root = np.linalg.cholesky(np.linalg.inv(bandwidth))
     means = np.stack([x[y == c].mean(0) for c in range(6)])
-    cosines = 1 - cdist((data.x_test - points.mean(0)) @ root, (means - points.mean(0)) @ root, "cosine")
-    # A mean's length is softened by one deviation.
-    lengths = (((means - points.mean(0)) @ root) ** 2).sum(1)
-    cosines *= np.sqrt(lengths / (lengths + (((x - means[y]) @ root) ** 2).mean()))
-    np.testing.assert_allclose(got.familiarity, expected.max(1) + 1.5 * cosines.max(1), atol=0.01)
+    z, centres = ((a - points.mean(0)) @ root for a in (data.x_test, means))
+    variance = (((x - means[y]) @ root) ** 2).mean()
+    overall = np.linalg.inv(centres.T @ centres / 6 / variance + np.eye(12))
+    relative = (z @ overall * z).sum(1) - cdist(z, centres, "sqeuclidean").min(1)
+    relative /= (centres**2).sum() / 6 + variance
+    np.testing.assert_allclose(got.familiarity, expected.max(1) + relative.clip(-4, 1) / 4, atol=0.02)
 
 
 def test_memory_is_bounded_and_a_returning_class_is_merged():

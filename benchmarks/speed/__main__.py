@@ -3,7 +3,6 @@
 python -m benchmarks.speed --mnist=data/mnist.npz --output=docs/speed.md
 """
 
-import itertools
 import re
 import tempfile
 import time
@@ -22,9 +21,11 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("mnist", None, "MNIST as an .npz. Without it, data of the same shape is made up.")
 flags.DEFINE_string("only", None, "Runs just the comparisons whose titles match this pattern.")
 flags.DEFINE_string("output", "runs/speed.md", "The page to write, unless --only is given.")
-flags.DEFINE_bool("torch_compile", None, "Adds torch.compile as a peer. The default is to do so on a GPU.")
+flags.DEFINE_bool("brief", False, "Makes just five comparisons, and times nothing else.")
 
 _PEAK_SIDE = 2048
+#: Samples, classes and features: a base, and ten times each.
+SIZES = (10_000, 20, 100), (100_000, 20, 100), (10_000, 200, 100), (10_000, 20, 1000)
 
 
 def _alone(name: str, *arguments: Any) -> Any:
@@ -32,19 +33,19 @@ def _alone(name: str, *arguments: Any) -> Any:
         return process.submit(call, Side("interfaces", name, arguments, {})).result()
 
 
-def compare(case: Case, compiled: bool) -> list[dict[str, Any]]:
-    peers = case.peer_sides(compiled)
-    timings, rows = race([*case.our_sides(), *peers.values()]), []
-    for (entry, ours), (name, peer) in itertools.product(
-        zip(case.entries, timings, strict=False), zip(peers, timings[len(case.entries) :], strict=True)
-    ):
+def compare(case: Case) -> list[dict[str, Any]]:
+    """Each of our entries beside the fastest peer."""
+    peers, rows = case.peer_sides(), []
+    timings = race([*case.our_sides(), *peers.values()])
+    name, peer = min(zip(peers, timings[len(case.entries) :], strict=True), key=lambda pair: pair[1].steady)
+    for entry, ours in zip(case.entries, timings, strict=False):
         if case.result == "same":
             np.testing.assert_allclose(
                 ours.result, peer.result, 0, 1e-3 * np.abs(peer.result).max(), err_msg=entry.title
             )
         ratio = peer.steady / ours.steady
         print(
-            f"{entry.title:50}{duration(ours.steady):>9}, {name:15}{duration(peer.steady):>9}{ratio:8.2f}×",
+            f"{entry.title:66}{duration(ours.steady):>9}, {name:16}{duration(peer.steady):>9}{ratio:8.2f}×",
             flush=True,
         )
         rows.append(
@@ -53,33 +54,38 @@ def compare(case: Case, compiled: bool) -> list[dict[str, Any]]:
     return rows
 
 
+def _own_figures() -> dict[str, Any]:
+    methods = "gkde", "oddl"
+    return {
+        "estimators": [_alone("cold_start", method) | _alone("estimator", method) for method in methods],
+        "plumbing": _alone("plumbing"),
+        "growth": {
+            (method, preset, tasks): _alone("growth", method, preset, tasks)
+            for method in methods
+            for preset in ("default", "paper")
+            for tasks in (10, 100)
+        },
+        "scaling": {method: [_alone("scaling", method, *size) for size in SIZES] for method in methods},
+    }
+
+
 def main(_: list[str]) -> None:
     started, machine = time.monotonic(), _alone("machine")
-    accelerator = machine["backend"] != "cpu"
-    compiled = accelerator if FLAGS.torch_compile is None else FLAGS.torch_compile
     with tempfile.TemporaryDirectory() as folder:
         mnist = FLAGS.mnist or f"{folder}/stand_in.npz"
         if not FLAGS.mnist:
             inputs.write_mnist_stand_in(mnist)
         rows = [
             row
-            for case in cases(mnist, accelerator)
-            if any(re.search(FLAGS.only or "", entry.title) for entry in case.entries)
-            for row in compare(case, compiled)
+            for case in cases(mnist, machine["backend"] != "cpu")
+            if (case.brief or not FLAGS.brief)
+            and any(re.search(FLAGS.only or "", e.title) for e in case.entries)
+            for row in compare(case)
         ]
     if FLAGS.only:
         return
     peak = 2 * _PEAK_SIDE**3 / race([Side("ours", "matrix_product", (_PEAK_SIDE,), {})])[0].steady
-    figures = {
-        "estimators": [_alone("estimator", method) for method in ("gkde", "oddl")],
-        "plumbing": _alone("plumbing"),
-        "growth": {
-            (method, preset, tasks): _alone("growth", method, preset, tasks)
-            for method in ("gkde", "oddl")
-            for preset in ("default", "paper")
-            for tasks in (10, 100)
-        },
-    }
+    figures = {} if FLAGS.brief else _own_figures()
     minutes = (time.monotonic() - started) / 60
     render(
         "speed",
@@ -88,6 +94,8 @@ def main(_: list[str]) -> None:
         peak=peak,
         mnist=FLAGS.mnist,
         minutes=minutes,
+        brief=FLAGS.brief,
+        sizes=SIZES,
         **machine,
         **figures,
     )

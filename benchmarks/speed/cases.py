@@ -1,21 +1,16 @@
-"""What is compared, with whom, and the ratio that we aim for."""
+"""What is compared, and with whom."""
 
 from typing import NamedTuple
 
 from benchmarks.speed.worker import Side
 
-_PEERS = {"pytorch": "PyTorch", "pytorch_oddl": "PyTorch", "scikit_learn": "scikit-learn"}
-_PEERS["avalanche_lib"] = "Avalanche"
-# Compiling every case would take most of the benchmark's time.
-_COMPILED_WORK = ("paper_oddl", "fine_tuning")
-_COMPILED_SHAPES = ((128, 10, 1500, 64), (2000, 20, 1500, 64), (100, 1000))
+_OTHER_PEERS = {"scikit_learn": "scikit-learn", "avalanche_lib": "Avalanche"}
 
 
 class Entry(NamedTuple):
-    """One of our ways to do the work, and the ratio that it aims for."""
+    """One of our ways to do the work."""
 
     title: str
-    target: float = 2
     options: tuple[tuple[str, str], ...] = ()
 
 
@@ -28,61 +23,70 @@ class Case(NamedTuple):
     entries: list[Entry]
     name: str
     arguments: tuple
-    peer: str = "pytorch"
+    peer: str = "pytorch_images"
     result: str = ""
+    #: Whether it is among those that a GPU gets through in a few minutes.
+    brief: bool = False
 
     def our_sides(self) -> list[Side]:
         return [Side("ours", self.name, self.arguments, dict(entry.options)) for entry in self.entries]
 
-    def peer_sides(self, compiled: bool) -> dict[str, Side]:
-        eager = Side(self.peer, self.name, self.arguments, {})
-        more = compiled and (self.name in _COMPILED_WORK or self.arguments in _COMPILED_SHAPES)
-        return {_PEERS[self.peer]: eager} | (
-            {"`torch.compile`": eager._replace(options={"compiled": True})} if more else {}
+    def peer_sides(self) -> dict[str, Side]:
+        plain = Side(self.peer, self.name, self.arguments, {})
+        if self.peer in _OTHER_PEERS:
+            return {_OTHER_PEERS[self.peer]: plain}
+        return {"PyTorch, eager": plain, "`torch.compile`": plain._replace(options={"compiled": True})}
+
+
+def _shaped(title: str, name: str, shapes: list[tuple], *rest: str, brief: bool = False) -> list[Case]:
+    return [
+        Case([Entry(f"{title}, {' × '.join(f'{n:,}' for n in shape)}")], name, shape, *rest, brief=brief)
+        for shape in shapes
+    ]
+
+
+def _networks(title: str, name: str, *runs: tuple, brief: bool = False) -> list[Case]:
+    return [
+        Case(
+            [Entry(", ".join([f"{title} `{network}`", f"{count:,} images at {side} px", *rest]))],
+            name,
+            (network, count, side, *rest),
+            brief=brief,
         )
+        for network, count, side, *rest in runs
+    ]
 
 
 def cases(mnist: str, accelerator: bool) -> list[Case]:
-    more, task = (16, 10_000) if accelerator else (1, 512)
-    networks = [("resnet18", 64, 128), ("vit_tiny", 32, 224), ("dinov2_small", 8, 224), ("vit_b16", 4, 224)]
+    more = 16 if accelerator else 1
     commands = [
-        Entry(f"`{method}-train` on Split MNIST", target, (("method", method),))
-        for method, target in [("oddl", 3), ("gkde", 6)]
+        Entry(f"`{method}-train` on Split MNIST", (("method", method),)) for method in ("oddl", "gkde")
     ]
-
-    def shaped(title: str, name: str, targets: dict[tuple, float], *rest: str) -> list[Case]:
-        return [
-            Case([Entry(f"{title}, {' × '.join(f'{n:,}' for n in shape)}", target)], name, shape, *rest)
-            for shape, target in targets.items()
-        ]
-
-    losses = {(128, 10, 1500, 64): 2, (2000, 20, 1500, 64): 5, (37, 7, 333, 19): 2, (1001, 3, 4099, 130): 2}
-    features = {(5, 10, 10_000, 512): 2, (7, 91, 30_000, 385): 2}
+    loss, bank = ("KDE loss and gradient", "loss_and_gradient"), ("Bank inference", "bank_inference")
+    features = [(5, 10, 10_000, 512), (7, 91, 30_000, 385)]
     return [
-        *shaped("KDE loss and gradient", "loss_and_gradient", losses, "pytorch", "same"),
-        *shaped(
-            "KDE scoring",
-            "scoring",
-            {(128, 10, 1500, 64): 80, (999, 3, 2501, 33): 80},
-            "scikit_learn",
-            "same",
+        *_shaped(*loss, [(200, 12, 1100, 50), (1500, 30, 900, 100)], "pytorch", "same", brief=True),
+        *_shaped(*loss, [(37, 7, 333, 19), (1001, 3, 4099, 130)], "pytorch", "same"),
+        *_shaped("KDE scoring", "scoring", [(128, 10, 1500, 64), (999, 3, 2501, 33)], "scikit_learn", "same"),
+        *_shaped(*bank, [(100, 1000)], "pytorch", "same", brief=True),
+        *_shaped(*bank, [(100, 1), (37, 77)], "pytorch", "same"),
+        *_shaped("One layer of `patches`", "patches", [(2048 * more, 28, 1), (1000 * more, 37, 3)]),
+        *_shaped("Two layers of `patches`", "two_layers", [(512 * more, 32)], brief=True),
+        *_networks("Extracting with", "extraction", ("dinov2_small", 32 * more, 140, "bfloat16"), brief=True),
+        *_networks(
+            "Extracting with",
+            "extraction",
+            ("dinov2_small", 8 * more, 224, "float32"),
+            ("vit_b16", 8 * more, 224, "bfloat16"),
+            ("resnet18", 64 * more, 128, "float32"),
         ),
-        *shaped(
-            "Bank inference", "bank_inference", {(100, 1): 3, (100, 1000): 3, (37, 77): 3}, "pytorch", "same"
+        *_networks("Adapting", "adaptation", ("dinov2_small", 64 * more, 140)),
+        *_networks(
+            "Fine-tuning", "fine_tuning", ("resnet18", 512 * more, 32), ("slim_resnet18", 512 * more, 32)
         ),
         Case(
             [Entry("Paper ODDL, the Split MNIST stream")], "paper_oddl", (mnist,), "pytorch_oddl", "accuracy"
         ),
         Case(commands, "whole_command", (mnist,), "avalanche_lib", "accuracy"),
-        *shaped("GKDE on features", "learn_features", features, "avalanche_lib", "accuracy"),
-        *shaped("`patches`", "patches", {(2048 * more, 28, 1): 2, (1000 * more, 37, 3): 2}),
-        *(
-            Case(
-                [Entry(f"`{name}`, {count * more} images at {side} px")],
-                "extraction",
-                (name, count * more, side),
-            )
-            for name, count, side in networks
-        ),
-        Case([Entry(f"Fine-tuning ResNet-18, {task:,} images at 32 px")], "fine_tuning", (task, 32)),
+        *_shaped("GKDE on features", "learn_features", features, "avalanche_lib", "accuracy"),
     ]

@@ -1,5 +1,6 @@
 """Times of the library alone: each interface, and the growth with the number of tasks."""
 
+import copy
 import importlib.metadata
 import itertools
 import os
@@ -28,6 +29,20 @@ def machine() -> dict[str, str]:
     return {"backend": jax.default_backend(), "hardware": describe_hardware(), "versions": versions}
 
 
+def cold_start(method: str) -> dict[str, float]:
+    """Call it in a new process."""
+    (x, y), (queries, _) = inputs.feature_tasks(1, 10, 2000, 64)
+    seconds = [timed(lambda: ESTIMATORS[method]().fit(x, y).predict(queries))[0] for _ in range(2)]
+    return dict(zip(["The first `fit` and `predict`, 2,000 × 64", "The same again"], seconds, strict=True))
+
+
+def scaling(method: str, samples: int, classes: int, features: int) -> dict[str, float]:
+    """A warm `fit` and `predict`."""
+    (x, y), (queries, _) = inputs.feature_tasks(1, classes, samples, features)
+    seconds = [timed(lambda: ESTIMATORS[method]().fit(x, y).predict(queries))[0] for _ in range(2)]
+    return {"seconds": seconds[1], "megabytes": peak_megabytes()}
+
+
 def estimator(method: str) -> dict[str, float]:
     """Seconds for each call on a model of 10,000 samples of 512 features."""
     *tasks, (x, y) = inputs.feature_tasks(5, 10, 10_000, 512)
@@ -51,9 +66,17 @@ def estimator(method: str) -> dict[str, float]:
             )
             total += timed(lambda: jax.block_until_ready(model.model_.state))[0]
         seconds[f"`partial_fit`, batch {size:,}"] = total / len(starts)
-    for _ in range(2):
-        refit = timed(lambda: model.partial_fit(x[:1], y[:1]).predict(x[:1]))[0]
-    return seconds | {"`partial_fit`, then the first `predict`": refit}
+    calls = {
+        "`test_then_train`, 2,000 samples": lambda m: m.test_then_train(x, y),
+        "`is_novel`, batch 1,000": lambda m: m.is_novel(x[:1000]),
+        "`embed`, batch 1,000": lambda m: m.embed(x[:1000]),
+        "`forget`, then `predict`": lambda m: m.forget(0).predict(x[:1]),
+        "`unlearn` 100, then `predict`": lambda m: m.unlearn(x[:100], y[:100]).predict(x[:1]),
+        "`merge`, then `predict`": lambda m: m.merge(model).predict(x[:1]),
+    }
+    for name, call in calls.items():
+        seconds[name] = [timed(lambda call=call: call(copy.copy(model)))[0] for _ in range(2)][1]
+    return seconds
 
 
 def plumbing() -> dict[str, float]:

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import cholesky, dot_products, matmul, squared_distances, whiten
-from gkde_jax.ridge.confidence import directions
 from gkde_jax.ridge.correctors import Correctors
 from gkde_jax.ridge.fitting import Fit
 from gkde_jax.ridge.predictor import RidgePredictor, plain_density
@@ -91,7 +90,7 @@ def append(
         weights=jnp.concatenate([base.weights - change, own]),
         boost=_boost(fit, totals),
         priors=totals / totals.sum(),
-        directions=directions(fit.noise.means.at[rows.columns].add(shifts), fit.noise.variance),
+        discriminants=base.discriminants._replace(means=fit.noise.means.at[rows.columns].add(shifts)),
         correctors=done.correctors,
     )
 

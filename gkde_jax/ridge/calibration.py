@@ -25,6 +25,8 @@ _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
 _FEW_SAMPLES, _FEW_A_CLASS = 10, 4
 # A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times `thinned`.
 _THIN_TAILS = 0.5
+# The Gaussian residuals of small classes are all alike, so their familiarities are spread out by this share.
+_ALIKE = 0.7
 # Any doubt must lower the log-loss, summed over the samples, by this times itself.
 _DOUBT_COST = 30
 # The reach is this times the greater of two distances: a remote sample's to any anchor, and a typical one's
@@ -70,6 +72,7 @@ def calibrated(
     reach = _REACH * max(remote, typical ** (0.5 if laplace else 1)) or 1e30
     reach *= 1 + _TOO_FEW_FOR_RANGES / sizes.sum()
     known = np.sort(familiarity[fair] if fair.any() else familiarity)
+    known += (known - np.median(known)) * np.float32(_ALIKE * np.mean(sketch_mass[draws.slots] == 0))
     numbers = map(np.float32, (temperature, doubt, reach, 0))
     return fitted.replace(confidence=jax.device_put(Confidence(*numbers)), known_samples=known)
 

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.linalg import dot_products, unit_rows
+from continual_jax.numerics.linalg import cholesky, dot_products, whiten
 
 #: Scores estimate probabilities, so their logarithm is the natural logit. Below about one over this they are
 #: noise, and may be negative, so a softplus takes over.
 SLOPE = 10.0
 # Past the reach, the scores' weight falls as this power of the distance.
 _FALL = 8
-# The cosine's weight in the familiarity, beside the regression's score. From 1 to 2 did about as well.
-_COSINE = 1.5
+# The relative distance's weight in the familiarity, beside the regression's score. 0.5 did about as well.
+_RELATIVE = 0.25
 
 
 class Confidence(NamedTuple):
@@ -55,15 +55,32 @@ def link(scores: jax.Array, knee: Any = 0.0) -> jax.Array:
     return jnp.log(jnp.log(1 + jnp.exp(t.clip(-6, 30)))) + jnp.minimum(t + 6, 0)
 
 
-def directions(means: jax.Array, variance: Array) -> jax.Array:
-    """Whitened class means at unit length. One that is within a deviation of the centre has less."""
-    return means * jax.lax.rsqrt((means**2).sum(-1, keepdims=True) + variance)
+class Discriminants(NamedTuple):
+    """For the relative Mahalanobis distance (Ren et al., 2021), in the whitened space.
 
+    With v the variance within classes and B the means' covariance, one Gaussian for all data gives the
+    squared distance `|z|² - zᵀ B (B + v)⁻¹ z`. Less `|z - mean|²`, only the span of the means is left.
+    """
 
-def cosines(z: jax.Array, toward: Array) -> jax.Array:
-    return dot_products(unit_rows(z), toward)
+    means: Any  # [c,D]
+    #: `[r,D]`, a root of `B (B + v)⁻¹`.
+    axes: Any
+    #: The relative distance at a typical class's mean, roughly.
+    unit: Any
 
+    @classmethod
+    def fit(cls, means: jax.Array, count: Array, variance: Array) -> "Discriminants":
+        """All but `count` of the `means` are zeros."""
+        unit = (means**2).sum() / count + variance
+        root = jnp.linalg.qr(means / (count * unit) ** 0.5, mode="r")
+        gram = dot_products(root, root) + jnp.maximum(variance / unit, 1e-5) * jnp.eye(len(root), dtype="f")
+        return cls(means, whiten(root.T, cholesky(gram)).T, unit)
 
-def familiarity(scores: jax.Array, cosines: jax.Array) -> jax.Array:
-    """`[B]`. The best score falls between classes and away from all, and the cosine where none is typical."""
-    return scores.max(1) + _COSINE * cosines.max(1)
+    def parts(self, z: jax.Array, known: Array) -> tuple[jax.Array, jax.Array]:
+        """What each class's mean takes off `|z|²`, `[B,c]`, and what the one Gaussian does, `[B]`."""
+        by_class = 2 * dot_products(z, self.means) - (self.means**2).sum(1)
+        return jnp.where(known, by_class, -jnp.inf), (dot_products(z, self.axes) ** 2).sum(1)
+
+    def familiarity(self, scores: jax.Array, by_class: jax.Array, overall: jax.Array) -> jax.Array:
+        """`[B]`. The best score falls between classes and away from all, and the rest past a class's mean."""
+        return scores.max(1) + _RELATIVE * ((by_class.max(1) - overall) / self.unit).clip(-4, 1)

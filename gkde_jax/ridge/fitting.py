@@ -11,8 +11,8 @@ from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.numerics.linalg import squared_distances, whiten
 from continual_jax.scores import class_table
 from gkde_jax.config import PoolConfig
-from gkde_jax.ridge import confidence
 from gkde_jax.ridge.calibration import calibrated
+from gkde_jax.ridge.confidence import Discriminants
 from gkde_jax.ridge.metric import Metric, Noise, fit_metric, measure_noise
 from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.regression import Selection, anchor_norms, fit_weights, select_all, sharpness_of, stretch
@@ -59,7 +59,7 @@ def fit(
 
 def _fit_with(summary: Summary, selection: Selection, choice: Choice, config: PoolConfig) -> Fit:
     metric, whitened, spread = fit_metric(summary, summary.scatter, choice.shrinkage, selection)
-    whitening, norms, shares, spheres, directions, noise = _prepare(
+    whitening, norms, shares, spheres, discriminants, noise = _prepare(
         summary, metric, whitened, *jax.device_put((selection, np.float32(choice.spheres)))
     )
     if choice.least_spread:
@@ -81,7 +81,7 @@ def _fit_with(summary: Summary, selection: Selection, choice: Choice, config: Po
         boost,
         priors,
         spheres,
-        directions,
+        discriminants,
     )
     predictor = RidgePredictor(*regression, width, laplace)
     predictor = calibrated(summary, selection, predictor, factor, ridge, noise)
@@ -98,11 +98,14 @@ def _prepare(
     # A product with this matrix is quicker than a triangular solve for each batch, above all a small one.
     inverse = whiten(jnp.eye(len(metric.scale), dtype=jnp.float32), metric.factor).T
     noise = measure_noise(summary, metric, inverse, whitened, anchors)
+    classes = (
+        jnp.zeros(len(anchors.classes), jnp.float32).at[anchors.columns].max(jnp.sign(anchors.mass)).sum()
+    )
     return (
         inverse * metric.scale,
         anchor_norms(whitened, anchors.mass),
         anchors.mass / anchors.mass.sum(),
         fit_spheres(summary, anchors)._replace(weight=weight),
-        confidence.directions(noise.means, noise.variance),
+        Discriminants.fit(noise.means, classes, noise.variance),
         noise,
     )

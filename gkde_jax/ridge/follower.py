@@ -121,7 +121,8 @@ def _widened(fit: Fit, width: int) -> Fit:
     spheres = old.spheres._replace(
         means=pad_rows(old.spheres.means, width), variances=pad_rows(old.spheres.variances, width)
     )
-    by_class = {name: pad_rows(getattr(old, name), width) for name in ("boost", "priors", "directions")}
-    wider = old.replace(weights=pad_rows(old.weights.T, width).T, spheres=spheres, **by_class)
     noise = fit.noise._replace(means=pad_rows(fit.noise.means, width))
+    by_class = {name: pad_rows(getattr(old, name), width) for name in ("boost", "priors")}
+    parts = {"spheres": spheres, "discriminants": old.discriminants._replace(means=noise.means)}
+    wider = old.replace(weights=pad_rows(old.weights.T, width).T, **parts, **by_class)
     return fit._replace(predictor=wider, totals=pad_rows(fit.totals, width), noise=noise)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.numerics import Array
-from continual_jax.numerics.linalg import cholesky, dot_products, matmul, unit_rows, whiten
-from gkde_jax.ridge import confidence, residuals
+from continual_jax.numerics.linalg import cholesky, dot_products, matmul, whiten
+from gkde_jax.ridge import residuals
 from gkde_jax.ridge.metric import Noise
 from gkde_jax.ridge.predictor import RidgePredictor
 from gkde_jax.ridge.regression import Selection, diagonal, kernel, stretch
@@ -124,32 +124,35 @@ def left_out(
     gain = (kernel(to_moved - nearest, fitted.sharpness) - _dot(at_sample, at_moved)) / jnp.maximum(
         prior - _squares(at_moved), prior - 1
     )
-    # The sample's partners would have merged with any others of its group, and so have lain further from it.
-    others = 1 - mass / summary.groups.mass[groups][:, None]
-    without = sums - shares[0] * own_weights + (in_anchor > 0) * (1 - others * weight / mass) * gain * errors
+    # The sample's partners would have merged with others, and so have lain further from it.
+    without = sums - shares[0] * own_weights + (in_anchor > 0) * (1 - weight / mass) * gain * errors
     to_anchor = distance_to(anchor, jnp.where(shrinks, 0, 2 * error))
     staying = (
         sums + kernel((to_anchor - nearest).clip(-30 / fitted.sharpness), fitted.sharpness) * own_weights
     )
 
     # The class's mean moves with its group's, though a class may have several.
-    along = noise.means[truth] - offset * in_group * ~shrinks
-    cosines = (
-        confidence.cosines(z, fitted.directions)
-        .at[jnp.arange(len(z)), truth]
-        .set((_dot(unit_rows(z), confidence.directions(along, noise.variance)) * (in_group > 0))[:, 0])
-    )
-    cosines *= (_squares(z) / jnp.maximum(_squares(z) - excess, 1e-30)) ** 0.5
+    mean, discriminants = noise.means[truth], fitted.discriminants
+    along = (mean - offset * in_group * ~shrinks) * (in_group > 0)
+    by_class, overall = discriminants.parts(z, fitted.boost > 0)
+    to_own = jnp.where(in_group > 0, 2 * _dot(z, along) - _squares(along), -1e30)
+    by_class = by_class.at[jnp.arange(len(z)), truth].set(to_own[:, 0])
+    # The means are taken as orthogonal here.
+    floor = jnp.sign(fitted.boost).sum() * noise.variance
+    before, after = (_dot(z, m) ** 2 / (_squares(m) + floor) for m in (mean, along))
+    overall = jnp.maximum(overall + (after - before)[:, 0], 0)
     absolute = jnp.where(shrinks, staying, without) * kernel(jnp.maximum(nearest, 0), fitted.sharpness)
     sums = jnp.where(stays, staying, without)
     scores = fitted.class_scores(summary.anchors.points[rows] + raw, sums, fitted.boost)
     sketched = summary.residuals.mass[draws.slots][:, None] > 0
     mixed = jnp.minimum((_squares(residual) * sketched).sum() / (_squares(offset).sum() + 1e-30), 1)
     # With one Gaussian for all classes, a class would vary along its own direction as the others do.
-    strays = dot_products(outward, fitted.directions) ** 2
+    strays = dot_products(outward, noise.means) ** 2 / (_squares(noise.means).T + noise.variance)
     along_own = jnp.take_along_axis(strays, truth[:, None], 1).mean()
     uneven = (1 - strays.sum(0)[truth].mean() / len(strays) / (along_own + 1e-30)).clip(0)
-    return LeftOut(scores, confidence.familiarity(absolute, cosines), nearest[:, 0], mixed * uneven)
+    return LeftOut(
+        scores, discriminants.familiarity(absolute, by_class, overall), nearest[:, 0], mixed * uneven
+    )
 
 
 def _residuals(

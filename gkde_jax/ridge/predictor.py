@@ -13,7 +13,7 @@ from continual_jax.numerics.batching import map_rows
 from continual_jax.numerics.linalg import matmul, squared_distances, unit_rows
 from continual_jax.predictor import Predictor
 from continual_jax.scores import Scores
-from gkde_jax.ridge.confidence import Confidence, cosines, familiarity
+from gkde_jax.ridge.confidence import Confidence, Discriminants
 from gkde_jax.ridge.correctors import Correctors, as_probabilities
 from gkde_jax.ridge.regression import kernel, stretch
 from gkde_jax.ridge.spheres import Spheres
@@ -50,7 +50,7 @@ class RidgePredictor(Predictor):
     boost: Array  # [c], which favours rare classes. 0 rules a column out.
     priors: Array  # [c]
     spheres: Spheres
-    directions: Array  # [c,D], of the classes' whitened means.
+    discriminants: Discriminants
     sharpness: Array
     laplace: Array
     columns: Any = None  # [C], each class number's column of `weights`, or -1.
@@ -62,7 +62,8 @@ class RidgePredictor(Predictor):
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> "RidgePredictor":
-        kinds = {"spheres": Spheres, "confidence": Confidence, "pending": Pending, "correctors": Correctors}
+        kinds = {"spheres": Spheres, "confidence": Confidence, "discriminants": Discriminants}
+        kinds |= {"pending": Pending, "correctors": Correctors}
         return cls(**saved | {name: kind(**saved[name]) for name, kind in kinds.items() if name in saved})
 
     def logits(self, x: Array) -> jax.Array:
@@ -137,7 +138,9 @@ class RidgePredictor(Predictor):
         sums = matmul(kernels, self.weights)
         p, nearest = self.probabilities(x[rows], sums, self.boost), nearest[:count]
         absolute = sums[:count] * kernel(jnp.maximum(nearest, 0), self.sharpness)
-        familiar = familiarity(absolute, cosines(z[:count], self.directions))
+        familiar = self.discriminants.familiarity(
+            absolute, *self.discriminants.parts(z[:count], self.boost > 0)
+        )
         if pending:
             bare, targets = p[count:], jax.nn.one_hot(pending.columns, len(self.boost))
             to_pending = stretch(squared_distances(z[:count], z[count:]), self.laplace)
