@@ -48,5 +48,6 @@ for intent, listed in INTENTS.items():  # Each could come on another day.
     model.partial_fit(tokens(texts), [intent] * len(texts))
 
 queries = ["I forgot my password", "I want a refund", "where is my package", "who painted the Mona Lisa"]
-answers = np.where(model.is_novel(tokens(queries)), "unknown", model.predict(tokens(queries))).tolist()
+unknown = model.is_novel(tokens(queries), rate=0.1)  # About a tenth of real requests are flagged too.
+answers = np.where(unknown, "unknown", model.predict(tokens(queries))).tolist()
 print(dict(zip(queries, answers, strict=True)))
