@@ -7,6 +7,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Two workers share two cores, where idle BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A stalled hub must fail a test in time. Its client also overflows on a timeout of weeks.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 # On a CPU these compile four times as fast. Newer JAX, or any XLA_FLAGS, tests the usual compiler.
 if importlib.metadata.version("jaxlib").startswith("0.10.") and "XLA_FLAGS" not in os.environ:
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

@@ -24,8 +24,9 @@ _FILES = 5000
 
 
 def machine() -> dict[str, str]:
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
     names = "jax", "torch", "scikit-learn", "avalanche-lib"
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
     return {"backend": jax.default_backend(), "hardware": describe_hardware(), "versions": versions}
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,16 +11,23 @@ import numpy as np
 from continual_jax.backbones.backbone import Backbone
 from continual_jax.backbones.cache import cached_rows
 from continual_jax.backbones.catalogue import Function
+from continual_jax.backbones.pixels import PixelScale
 from continual_jax.backbones.vision import RECIPES
 from continual_jax.devices import library_settings, on_cpu, on_first_device, parallel, replicate
 from continual_jax.limits import MAX_MAGNITUDE
 from continual_jax.nn.layers import infer
-from continual_jax.numerics import Array
+from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.batching import bucket, in_threads, pad_rows
 from continual_jax.run.signals import stop_if_asked
 
+
+def _infer(network: nn.Module, shared: tuple[PyTree, PixelScale | None], x: jax.Array) -> jax.Array:
+    variables, scale = shared
+    return infer(network, variables, scale.apply(x) if scale else x)
+
+
 # Hosts extract their shares apart from each other.
-_forward = parallel(infer, local=True)
+_forward = parallel(_infer, local=True)
 
 
 def host_features(
@@ -28,7 +36,8 @@ def host_features(
     """`[N,D]` features of checked inputs. `cache_dir` keeps those of a frozen image network."""
 
     def extract(x: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.asarray(features)[:count] for features, count in _blocks(backbone, x)])
+        blocks = list(_blocks(backbone, x))  # The device need not wait for each block to be read.
+        return np.concatenate([np.asarray(features)[:count] for features, count in blocks])
 
     batches = map(backbone.checked, batches)
     if backbone.passes_through:
@@ -82,6 +91,8 @@ def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]
     """Yields padded blocks of a network's features, each with its number of real rows."""
     name, devices = backbone.config.name, jax.local_device_count()
     variables = replicate(backbone.variables, local=True) if devices > 1 else backbone.variables
+    # An accelerator scales bytes itself. On the host that takes longer than the network does.
+    scale = jax.device_put(backbone.pixels) if x.dtype == np.uint8 and not on_cpu() else None
     # On a CPU, small batches of an image network stay in cache, and threads keep the cores busy.
     threads = on_cpu() and devices == 1 and (name in RECIPES or name == "patches")
     size = min(bucket(len(x)), (64 if name == "patches" else 8) if threads else 256 * devices)
@@ -90,10 +101,10 @@ def _blocks(backbone: Backbone, x: np.ndarray) -> Iterator[tuple[jax.Array, int]
     def extract(start: int) -> tuple[jax.Array, int]:
         stop_if_asked()
         rows = x[start : start + size]
-        batch = pad_rows(backbone.prepare(rows), size)
         if isinstance(backbone.network, Function):
-            return backbone.network.apply(None, batch), len(rows)
-        features = _forward(backbone.network, variables, jax.device_put(batch))
+            return backbone.network.apply(None, pad_rows(backbone.prepare(rows), size)), len(rows)
+        batch = pad_rows(rows if scale else backbone.prepare(rows), size)
+        features = _forward(backbone.network, (variables, scale), jax.device_put(batch))
         return features.block_until_ready() if threads else features, len(rows)
 
     return (in_threads if threads else map)(extract, range(0, len(x), size))
