@@ -9,6 +9,7 @@ import functools
 import operator
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -59,6 +60,13 @@ def is_writer() -> bool:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether such products are quicker. A CPU without the instructions takes a third longer over them."""
+    features = Path("/proc/cpuinfo")
+    return not on_cpu() or (features.exists() and b"bf16" in features.read_bytes())
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ def test_bfloat16_products_round_only_their_operands(given):
 
 @pytest.fixture
 def small_vit(monkeypatch):
+    monkeypatch.setattr("continual_jax.backbones.backbone.has_bfloat16", lambda: True)
     monkeypatch.setitem(RECIPES, "vit_tiny", RECIPES["vit_tiny"]._replace(network=ViT(64, 4, depth=2)))
     settings = {"backbone.name": "vit_tiny", "backbone.image_size": 16, "backbone.weights": "random"}
     x = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
@@ -101,6 +102,17 @@ def test_a_vit_learns_in_bfloat16_and_predicts_in_float32(small_vit):
     full, mixed = (host_features(b, [x]) for b in (backbone, backbone.for_learning))
     assert 0 < np.linalg.norm(full - mixed) < 0.02 * np.linalg.norm(full)
     assert backbone.fingerprint != backbone.for_learning.fingerprint
+
+
+def test_a_cpu_without_bfloat16_learns_in_float32(small_vit, monkeypatch):
+    monkeypatch.setattr("continual_jax.backbones.backbone.has_bfloat16", lambda: False)
+    assert small_vit[0].for_learning is small_vit[0]
+
+
+def test_bytes_that_are_scaled_on_the_device_give_the_same_features(small_vit, monkeypatch):
+    backbone, x = small_vit
+    monkeypatch.setattr("continual_jax.backbones.extraction.on_cpu", lambda: False)
+    np.testing.assert_allclose(host_features(backbone, [x[:3]]), backbone.apply(x[:3]), atol=1e-4)
 
 
 def test_adapters_beside_their_layers_give_the_merged_gradient(small_vit):

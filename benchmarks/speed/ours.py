@@ -114,7 +114,7 @@ def _network(name: str, side: int) -> dict[str, Any]:
 def extraction(name: str, count: int, side: int, precision: str) -> Work:
     x = inputs.images(count, side, 3)
     backbone = Backbone.fit(Config.create(overrides=_network(name, side)), x)
-    return lambda: host_features(backbone.for_learning if precision == "bfloat16" else backbone, [x])
+    return lambda: host_features(backbone.for_learning if precision == "mixed" else backbone, [x])
 
 
 def adaptation(name: str, count: int, side: int) -> Work:

@@ -86,7 +86,9 @@ def create_network(name: str, side: int, outputs: int = 0) -> nn.Module:
 
 
 def _mixed(network: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
-    """With bfloat16 products. The frozen kernels are rounded once, as ours are."""
+    """With bfloat16 products, where the processor has them. Frozen kernels are rounded once, as ours are."""
+    if DEVICE.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return network
     for layer in network.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
             layer.bfloat16()
@@ -95,7 +97,7 @@ def _mixed(network: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def extraction(name: str, count: int, side: int, precision: str, compiled: bool = False) -> Work:
     network = create_network(name, side).eval().requires_grad_(False)
-    forward = _mixed(network) if precision == "bfloat16" else network
+    forward = _mixed(network) if precision == "mixed" else network
     return _in_batches(compiled_if(compiled, forward), inputs.images(count, side, 3))
 
 

@@ -24,6 +24,7 @@ from continual_jax.backbones.weights import load_weights, locate_weights, weight
 from continual_jax.data.cells import CATEGORY_UNIT
 from continual_jax.data.columns import Columns, Rows, name_key
 from continual_jax.data.images import Images
+from continual_jax.devices import has_bfloat16
 from continual_jax.numerics import Array, PyTree
 from continual_jax.numerics.trees import as_dictionaries, digest
 from continual_jax.settings import BackboneConfig, Config
@@ -120,11 +121,8 @@ class Backbone(struct.PyTreeNode):
     def for_learning(self) -> "Backbone":
         """For samples that are learned. Predictions never use it, so all machines agree on them."""
         recipe = RECIPES.get(self.config.name)
-        if (
-            self.config.precision != "mixed"
-            or self.fine_tuned
-            or not (recipe and isinstance(recipe.network, ViT))
-        ):
+        frozen_vit = recipe and isinstance(recipe.network, ViT) and not self.fine_tuned
+        if not (frozen_vit and self.config.precision == "mixed" and has_bfloat16()):
             return self
         # Rounding the kernels once, and not in each call, saves a quarter of the time.
         variables = jax.tree.map_with_path(
