@@ -11,15 +11,15 @@ def duration(seconds: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
-def render(name: str, output: Path, **values: Any) -> None:
+def render(folder: str, name: str, output: Path, **values: Any) -> None:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / name),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters |= {"duration": duration, "thousands": "{:,}".format}
-    text = environment.get_template("page.md.jinja").render(values)
+    text = environment.get_template(f"{name}.md.jinja").render(values)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(text, encoding="utf-8")
     print(f"Wrote {output}")

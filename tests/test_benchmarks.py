@@ -7,16 +7,17 @@ from helpers import blobs, save_npz
 
 from benchmarks.results.cells import Claim, percent
 from benchmarks.results.lab import Lab, Run
-from benchmarks.results.page import RECORD, write_page
+from benchmarks.results.page import PAGES, RECORD, write_pages
 from benchmarks.results.staleness import code_hash
 from benchmarks.speed import ours, scikit_learn
 
 
-def test_the_results_page_is_what_the_record_gives(tmp_path):
+def test_the_results_pages_are_what_the_record_gives(tmp_path):
     lab = Lab(RECORD, tmp_path, tmp_path)
-    write_page(lab, [], tmp_path / "results.md")
-    page = Path(__file__).parents[1] / "docs/results.md"
-    assert (tmp_path / "results.md").read_text(encoding="utf-8") == page.read_text(encoding="utf-8")
+    write_pages(lab, [], tmp_path)
+    for page in PAGES:
+        written, kept = (folder / f"{page}.md" for folder in (tmp_path, Path(__file__).parents[1] / "docs"))
+        assert written.read_text(encoding="utf-8") == kept.read_text(encoding="utf-8")
     assert lab.used.keys() == lab.records.keys()
 
 

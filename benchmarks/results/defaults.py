@@ -98,8 +98,7 @@ def default_records(lab: Lab, benchmark: str, method: str) -> list[Record]:
 def defaults(lab: Lab) -> str:
     rows = []
     for benchmark in (name for name in BENCHMARKS if name not in PRETRAINED):
-        records = [default_records(lab, benchmark, method) for method in METHODS]
-        cells = (percent(r) + f" ({number(r, 'seconds', '.0f')} s)" * bool(r) for r in records)
+        cells = [percent(default_records(lab, benchmark, method)) for method in METHODS]
         rows.append([benchmark, BENCHMARKS[benchmark][2], *cells])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 

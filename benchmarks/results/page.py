@@ -1,14 +1,15 @@
-"""The results page."""
+"""The pages that the record fills."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.pages import render
-from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams, trust
+from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams, training_paths, trust
 from benchmarks.results.cells import TOLERANCE
 from benchmarks.results.lab import Lab
 
 RECORD = Path(__file__).with_name("record.jsonl")
+PAGES = "results", "measurements", "papers"
 TABLES = {
     build.__name__: build
     for build in (
@@ -20,6 +21,7 @@ TABLES = {
         trust.novelty,
         trust.corrections,
         streams.streams,
+        training_paths.training_paths,
         gkde_paper.gkde_accuracy,
         gkde_paper.gkde_fine_tuning,
         gkde_paper.gkde_grid,
@@ -35,7 +37,7 @@ TABLES = {
 }
 
 
-def write_page(lab: Lab, only: Collection[str], output: Path) -> None:
+def write_pages(lab: Lab, only: Collection[str], folder: Path) -> None:
     """Makes the missing runs of the tables in `only`. The others show what is recorded."""
     lab.active = True
     for name in only:
@@ -43,4 +45,6 @@ def write_page(lab: Lab, only: Collection[str], output: Path) -> None:
     lab.active = False
     tables = {name: build(lab) for name, build in TABLES.items()}
     machines = sorted({f"{record['hardware']}, JAX {record['jax']}" for record in lab.used.values()})
-    render("results", output, machines=machines, runs=list(lab.used.values()), tolerance=TOLERANCE, **tables)
+    values = tables | {"machines": machines, "runs": list(lab.used.values()), "tolerance": TOLERANCE}
+    for page in PAGES:
+        render("results", page, folder / f"{page}.md", **values)

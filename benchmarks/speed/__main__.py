@@ -89,6 +89,7 @@ def main(_: list[str]) -> None:
     minutes = (time.monotonic() - started) / 60
     render(
         "speed",
+        "page",
         Path(FLAGS.output),
         rows=rows,
         peak=peak,
