@@ -74,7 +74,7 @@ def left_out(
     )
     raw = _residuals(summary, fitted, noise, draws, in_anchor / (1 + in_anchor))
     anchor, residual = fitted.anchors[draws.places], dot_products(raw, fitted.whitening)
-    outward = anchor - fitted.whiten(summary.groups.means[groups])
+    outward = anchor - fitted.whiten(summary.groups.means[anchors.slots])[groups]
     tilt = (_OUTWARD * _squares(residual).mean() / (_squares(outward).mean() + 1e-30)) ** 0.5 * (
         in_anchor > 0
     )
