@@ -27,7 +27,9 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        z = nn.Dense(self.dimension, name="head")(x if self.trunk is None else self.trunk(x, train))
+        # A GPU would otherwise round to TF32, and a narrow kernel magnifies that.
+        head = nn.Dense(self.dimension, precision="highest", name="head")
+        z = head(x if self.trunk is None else self.trunk(x, train))
         return z * jax.lax.rsqrt((z * z).sum(1, keepdims=True) + 1e-24) if self.unit_length else z
 
 

@@ -35,7 +35,8 @@ class Weights(NamedTuple):
 
 def _outputs(network: Component, weights: Weights, x: Array) -> tuple[jax.Array, jax.Array]:
     apply = functools.partial(network.apply, weights.variables)
-    logits, elbo = map_in_parts(apply, x, _CPU_IMAGES) if network.vae.in_colour and on_cpu() else apply(x)
+    with jax.default_matmul_precision("highest"):  # So that a GPU routes as a CPU does.
+        logits, elbo = map_in_parts(apply, x, _CPU_IMAGES) if network.vae.in_colour and on_cpu() else apply(x)
     return jnp.where(weights.seen, logits, -jnp.inf), jnp.asarray(elbo)
 
 

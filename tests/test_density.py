@@ -291,7 +291,8 @@ def test_memory_does_not_grow_with_queries_times_anchors(argnums, anchors):
 
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(10_000, 64), anchors, ()]]
     compiled = jax.jit(jax.grad(total, argnums) if argnums else total).lower(*shapes).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1e9
+    # All the pairs would take 12 GB. An accelerator's tiles are larger than a CPU's.
+    assert compiled.memory_analysis().temp_size_in_bytes < (1e9 if jax.default_backend() == "cpu" else 2.5e9)
 
 
 def test_every_product_asks_for_full_precision():

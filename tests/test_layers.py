@@ -15,6 +15,8 @@ from continual_jax.backbones.vit import ViT, with_transposed_kernels
 from continual_jax.nn.convolution import convolution, max_pool
 from continual_jax.nn.layers import bfloat16_matmul
 from continual_jax.settings import Config
+from gkde_jax import GKDEClassifier
+from oddl_jax import ODDLClassifier
 
 
 def normal(*shape):
@@ -62,11 +64,24 @@ def test_a_convolution_and_its_gradients(shape, size, stride, padding, pads):
         to_kernel += np.einsum("nabc,nf->abcf", padded[window], g[:, i, j])
     to_x = to_padded[:, pads[0] :, pads[0] :][:, : shape[1], : shape[2]]
 
+    @jax.default_matmul_precision("highest")
     def layer(x, kernel):
         return Layer((4, size, stride, padding)).apply({"params": {"layer": {"kernel": kernel}}}, x)
 
     for got, wanted in zip(value_and_gradients(layer, (x, kernel), g), (value, to_x, to_kernel), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
+
+
+@pytest.mark.parametrize("method", ["gkde", "oddl"])
+def test_the_papers_predictions_ask_for_full_precision(method):
+    estimator = {"gkde": GKDEClassifier, "oddl": ODDLClassifier}[method]
+    x, small = normal(50, 6), {"gkde": {"epochs": 1, "num_anchors": 4}, "oddl": {"hidden": 4, "steps": 1}}
+    predictor = estimator("paper", config=small[method]).fit(x, np.arange(50) % 2).predictor_
+    products = [
+        line for line in jax.jit(predictor.log_proba).lower(x).as_text().splitlines() if "dot_gen" in line
+    ]
+    assert products
+    assert all("HIGHEST" in line for line in products)
 
 
 def test_max_pooling_and_its_gradient():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from continual_jax.devices import parallel
-from continual_jax.numerics import PyTree
+from continual_jax.numerics import Array, PyTree
 
 
 class MLP(nn.Module):
@@ -20,7 +20,7 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         x = x.reshape(len(x), -1)
         for width in self.widths:
-            x = nn.relu(nn.Dense(width)(x))
+            x = nn.relu(nn.Dense(width, precision="highest")(x))
         return x
 
 
@@ -32,9 +32,10 @@ class Classifier(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="logits")(
-            self.trunk(x, train)
+        layer = nn.Dense(
+            self.num_classes, precision="highest", kernel_init=nn.initializers.zeros, name="logits"
         )
+        return layer(self.trunk(x, train))
 
 
 @jax.custom_vjp
@@ -56,7 +57,7 @@ def _bfloat16_gradients(operands: tuple, g: jax.Array) -> tuple:
 bfloat16_matmul.defvjp(lambda *operands: (bfloat16_matmul(*operands), operands), _bfloat16_gradients)
 
 
-def infer(network: nn.Module, variables: PyTree, x: jax.Array) -> PyTree:
+def infer(network: nn.Module, variables: PyTree, x: Array) -> PyTree:
     return network.apply(variables, x)
 
 
