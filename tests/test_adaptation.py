@@ -80,6 +80,7 @@ def test_adapting_lowers_the_loss_on_unseen_images(adapted, settings):
     assert backbone.fingerprint != frozen.fingerprint
 
 
+@pytest.mark.slow
 def test_the_softmax_loss_trains_other_adapters(adapted, settings):
     model = GKDEClassifier(config=settings | {"backbone.adapt_loss": "softmax"}).fit(X[:500], Y[:500])
     ours, theirs = (each.model_.backbone.record["adapters"] for each in (adapted, model))
@@ -87,6 +88,7 @@ def test_the_softmax_loss_trains_other_adapters(adapted, settings):
     assert 0 < abs(theirs["blocks_0_attn_proj"]["up"]).max() != abs(ours["blocks_0_attn_proj"]["up"]).max()
 
 
+@pytest.mark.slow
 def test_adapters_are_saved_and_exported_and_stay_as_classes_are_added(adapted, tmp_path):
     adapted.export(tmp_path / "model")
     loaded = GKDEClassifier.load(tmp_path / "model")

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
     "arguments",
     [
         ["gkde-train", "--preset=paper", "--config.learning_rate=0.02", "--config.embedding_dim", "16"],
-        ["oddl-train"],
+        pytest.param(["oddl-train"], marks=pytest.mark.slow),
         ["continual-baseline", "--method=slda", "--config.ridge=0.5"],
     ],
 )

@@ -34,7 +34,10 @@ def test_confidence_is_honest_with_few_samples(size, least, most):
     assert least < np.mean(found) < most
 
 
-@pytest.mark.parametrize(("classes", "size", "spread"), [(2, 300, 0.4), (6, 400, 0.5), (500, 8, 1.5)])
+@pytest.mark.parametrize(
+    ("classes", "size", "spread"),
+    [(2, 300, 0.4), (6, 400, 0.5), pytest.param(500, 8, 1.5, marks=pytest.mark.slow)],
+)
 def test_confidence_is_honest_with_any_number_of_classes(classes, size, spread):
     data = blobs(classes, size, spread=spread, test_size=4000 // classes)
     confidence, gap = gaps(GKDEClassifier().fit(data.x_train, data.y_train), data.x_test, data.y_test)
@@ -53,7 +56,7 @@ def test_random_labels_and_a_share_of_them_give_doubt():
         assert np.quantile(confidence, 0.9) < 1.1 - share / 2
 
 
-@pytest.mark.parametrize("kind", [GKDEClassifier, ODDLClassifier])
+@pytest.mark.parametrize("kind", [GKDEClassifier, pytest.param(ODDLClassifier, marks=pytest.mark.slow)])
 def test_far_from_the_data_probabilities_are_the_priors(kind):
     x, y = digits(80)
     kept = (y < 3) | (np.arange(len(y)) % 4 == 0)

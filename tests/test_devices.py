@@ -98,6 +98,7 @@ def two_commands(*arguments, second=()):
     ]
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_stops_both_and_one_host_can_go_on(tmp_path):
     data, workdir = save_npz(tmp_path / "data.npz", blobs(size=3000)), tmp_path / "run"
     arguments = [f"--dataset={data}", f"--workdir={workdir}", "--config.stream.evaluations=1"]

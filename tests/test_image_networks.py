@@ -76,7 +76,13 @@ def assert_close(name, side, expected):
     assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("name", "side"), CASES)
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case[0] == "vit_b16" or case[1] > 96))
+        for case in CASES
+    ],
+)
 def test_features_match_the_recorded_reference(name, side):
     assert_close(name, side, np.load(REFERENCE)[f"{name}-{side}"])
 
@@ -112,6 +118,7 @@ def weights(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_cache_is_keyed_on_content_weights_and_preprocessing(weights):
     x, cache = images(32, 4), weights / "cache"
 
@@ -268,6 +275,7 @@ def colours(count):
     return images(16, count) // 2 + np.uint8(120 * np.eye(4)[y, None, None, :3]), y
 
 
+@pytest.mark.slow
 def test_gkde_fine_tunes_and_stacks_a_resnet_for_each_task(tmp_path):
     x, y = colours(128)
     settings = {"batch_size": 16, "epochs": 6, "num_anchors": 8}

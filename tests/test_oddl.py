@@ -115,9 +115,9 @@ def test_the_routed_discrepancy_follows_the_tasks():
     ("stream", "classes", "size", "expected"),
     [
         ({"num_tasks": 1}, 10, 200, {1}),
-        ({"num_tasks": 1}, 120, 20, {1, 2}),
+        pytest.param({"num_tasks": 1}, 120, 20, {1, 2}, marks=pytest.mark.slow),
         ({}, 10, 200, {5}),
-        ({}, 120, 20, {5, 6, 7}),
+        pytest.param({}, 120, 20, {5, 6, 7}, marks=pytest.mark.slow),
         ({"scenario": "recurring"}, 10, 200, {5}),
         ({"scenario": "blurry"}, 10, 200, {5, 6, 7}),
         ({"scenario": "permuted", "samples_per_task": 400}, 10, 200, {5, 6, 7}),

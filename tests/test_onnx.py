@@ -80,6 +80,7 @@ def test_a_network_of_ones_own(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_layers_of_patches_load_without_a_warning(tmp_path, capfd):
     x = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
     served(GKDEClassifier(config={"backbone.filters": 8}).fit(x, np.arange(40) % 2), x[:3], tmp_path)

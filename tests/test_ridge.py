@@ -233,7 +233,13 @@ def test_the_bandwidth_adapts_to_correlated_noise():
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])
 @pytest.mark.parametrize(
-    ("classes", "size", "dimension"), [(1, 30, 12), (6, 1, 12), (3, 5, 300), (150, 20, 40)]
+    ("classes", "size", "dimension"),
+    [
+        (1, 30, 12),
+        (6, 1, 12),
+        pytest.param(3, 5, 300, marks=pytest.mark.slow),
+        pytest.param(150, 20, 40, marks=pytest.mark.slow),
+    ],
 )
 def test_awkward_shapes(variant, classes, size, dimension):
     data = blobs(classes, size, dimension, spread=3)

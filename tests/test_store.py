@@ -120,6 +120,7 @@ def test_other_peoples_files_are_left_alone(saved):
     assert {path.read_text() for path in [*theirs, saved / "manifest.json"]} == {"mine"}
 
 
+@pytest.mark.slow
 def test_a_moved_model_loads_on_four_devices_but_cannot_be_saved_while_locked(saved):
     moved = saved.rename(saved.with_name("moved"))
     script = f"""
