@@ -98,8 +98,8 @@ def default_records(lab: Lab, benchmark: str, method: str) -> list[Record]:
 def defaults(lab: Lab) -> str:
     rows = []
     for benchmark in (name for name in BENCHMARKS if name not in PRETRAINED):
-        cells = [percent(default_records(lab, benchmark, method)) for method in METHODS]
-        rows.append([benchmark, BENCHMARKS[benchmark][2], *cells])
+        records = [default_records(lab, benchmark, method) for method in METHODS]
+        rows.append([benchmark, len(records[0]), *map(percent, records)])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 
 

@@ -51,7 +51,17 @@ def _load(module: nn.Module, variables: Any) -> nn.Module:
                 value = value.view(*tensor.shape[2:], -1, len(tensor)).permute(3, 2, 0, 1)
             tensor.copy_(value.T if value.ndim == 2 else value)
     assert not given, given.keys()
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.register_forward_hook(_undo_bessel)
     return module
+
+
+def _undo_bessel(layer: nn.BatchNorm2d, inputs: tuple, _: Any) -> None:
+    """Flax's running variance is divided by n, and PyTorch's by n - 1."""
+    if layer.training:
+        x = inputs[0].detach()
+        layer.running_var.data -= layer.momentum * x.var((0, 2, 3)) / x[:, 0].numel()
 
 
 def _statistics(named: Any) -> np.ndarray:
