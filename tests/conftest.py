@@ -6,7 +6,7 @@ from pathlib import Path
 # Set before JAX loads, and inherited by the commands: most of the suite's time is compilation.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".xla_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-# Tracing makes millions of small objects, and collecting them as often as usual costs a tenth of the time.
+# Tracing makes millions of small objects, which need not be collected as often as usual.
 gc.set_threshold(200_000, 50, 100)
 # Two workers share two cores, where idle BLAS threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,5 +1,6 @@
 """Small data sets and models for the tests."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,12 @@ def predict(model, x):
 
 def accuracy(model, data):
     return np.mean(predict(model, data.x_test) == data.y_test)
+
+
+def lowered_products(function, *arguments):
+    """The lines of a function's StableHLO that multiply matrices or convolve."""
+    text = jax.jit(function).lower(*arguments).as_text()
+    return re.findall(r".*stablehlo\.(?:dot_general|convolution).*", text)
 
 
 def save_npz(path, data):

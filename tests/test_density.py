@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import lowered_products
 from jax.sharding import AxisType, PartitionSpec
 from scipy.special import logsumexp, softmax
 from scipy.stats import gaussian_kde, multivariate_normal
@@ -298,9 +299,7 @@ def test_memory_does_not_grow_with_queries_times_anchors(argnums, anchors):
 def test_every_product_asks_for_full_precision():
     z, anchors, _ = problem()
     gradient = jax.grad(lambda z, anchors: kde_log_density(z, anchors, 0.5).sum(), (0, 1))
-    products = [
-        line for line in jax.jit(gradient).lower(z, anchors).as_text().splitlines() if "dot_general" in line
-    ]
+    products = lowered_products(gradient, z, anchors)
     assert products
     assert all("HIGHEST" in line for line in products)
 

@@ -7,7 +7,6 @@ comparison is also made live, and running this file as a script writes the fixtu
 import dataclasses
 import importlib.util
 import json
-import re
 import sqlite3
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from helpers import lowered_products
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
@@ -225,10 +225,7 @@ def test_float32_is_asked_for_in_every_product(name, monkeypatch):
         np.zeros((1, 16, 16, 3)),
     )
     variables = jax.eval_shape(network.init, jax.random.key(0), x)
-    text = jax.jit(jax.grad(lambda variables: network.apply(variables, x).sum())).lower(variables).as_text()
-    products = [
-        line for line in text.splitlines() if re.search(r"stablehlo\.(dot_general|convolution)", line)
-    ]
+    products = lowered_products(jax.grad(lambda variables: network.apply(variables, x).sum()), variables)
     assert len(products) > 20
     assert all("HIGHEST" in line for line in products)
 

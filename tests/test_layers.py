@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import lowered_products
 
 from continual_jax.backbones import Backbone, adapters
 from continual_jax.backbones.extraction import host_features
@@ -77,9 +78,7 @@ def test_the_papers_predictions_ask_for_full_precision(method):
     estimator = {"gkde": GKDEClassifier, "oddl": ODDLClassifier}[method]
     x, small = normal(50, 6), {"gkde": {"epochs": 1, "num_anchors": 4}, "oddl": {"hidden": 4, "steps": 1}}
     predictor = estimator("paper", config=small[method]).fit(x, np.arange(50) % 2).predictor_
-    products = [
-        line for line in jax.jit(predictor.log_proba).lower(x).as_text().splitlines() if "dot_gen" in line
-    ]
+    products = lowered_products(predictor.log_proba, x)
     assert products
     assert all("HIGHEST" in line for line in products)
 
