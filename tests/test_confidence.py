@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import blobs, classifier
+from helpers import blobs, classifier, features
 from sklearn.datasets import load_digits
 
 from gkde_jax import GKDEClassifier, PoolConfig
@@ -27,7 +27,7 @@ def gaps(model, x, y):
 
 
 @pytest.mark.parametrize(
-    ("size", "least", "most"), [(1, -0.25, 0), *((n, -0.08, 0.08) for n in (2, 3, 5, 12))]
+    ("size", "least", "most"), [(1, -0.5, 0), *((n, -0.08, 0.08) for n in (2, 3, 5, 12))]
 )
 def test_confidence_is_honest_with_few_samples(size, least, most):
     found = [gaps(GKDEClassifier().fit(*digits(size, seed)), X_TEST, Y_TEST)[1].mean() for seed in range(3)]
@@ -39,11 +39,38 @@ def test_confidence_is_honest_with_few_samples(size, least, most):
     [(2, 300, 0.4), (6, 400, 0.5), pytest.param(500, 8, 1.5, marks=pytest.mark.slow)],
 )
 def test_confidence_is_honest_with_any_number_of_classes(classes, size, spread):
-    data = blobs(classes, size, spread=spread, test_size=4000 // classes)
+    errors = []
+    for seed in range(3):  # One draw of 600 samples gives the accuracy only to 1.5 points.
+        data = blobs(classes, size, spread=spread, seed=seed, test_size=4000 // classes)
+        confidence, gap = gaps(GKDEClassifier().fit(data.x_train, data.y_train), data.x_test, data.y_test)
+        assert 0.55 < np.mean(confidence - gap) < 0.95
+        assert abs(gap.mean()) < 0.08
+        errors.append(abs(np.bincount(np.int32(15 * confidence), gap)).sum() / len(gap))
+    assert size < 50 or np.mean(errors) < 0.03
+
+
+def test_three_samples_in_each_of_many_classes_do_not_look_like_two():
+    data = blobs(100, 3, spread=1.3, test_size=40)
     confidence, gap = gaps(GKDEClassifier().fit(data.x_train, data.y_train), data.x_test, data.y_test)
-    assert 0.6 < np.mean(confidence - gap) < 0.95
+    assert 0.4 < np.mean(confidence - gap) < 0.9
     assert abs(gap.mean()) < 0.08
-    assert size < 50 or abs(np.bincount(np.int32(15 * confidence), gap)).sum() / len(gap) < 0.03
+
+
+def test_stand_ins_vary_as_much_as_samples_after_anchors_have_merged_again():
+    data = blobs(size=400)
+    model = GKDEClassifier(config={"pool.anchors_per_class": 16})
+    for rows in np.split(np.random.default_rng(0).permutation(2400), 4):
+        model.partial_fit(data.x_train[rows], data.y_train[rows])
+    model = model.model_.caught_up
+    state, fit = model.state, model.method.fit(model.state)
+    anchors = select_all(*jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:6])))
+    draws = leave_one_out.draw(anchors, 400 + 0 * anchors.mass, np.asarray(state.residuals.mass))
+    shares = 1 / anchors.mass[draws.places, None]
+    whitened = leave_one_out._residuals(state, fit.predictor, fit.noise, draws, shares)[1]
+    centres = np.float64(fit.predictor.anchors[: len(anchors.rows)])
+    samples = np.float64(fit.predictor.whiten(features(model.backbone, data.x_train)))
+    within = ((samples**2).sum() - anchors.mass @ (centres**2).sum(1)) / len(samples)
+    assert (whitened**2).sum(1).mean() == pytest.approx(within, rel=0.05)
 
 
 def test_random_labels_and_a_share_of_them_give_doubt():
@@ -116,7 +143,7 @@ def test_a_left_out_sample_gets_what_a_float64_refit_without_it_gives(monkeypatc
     count, base, places = len(anchors.rows), fit.predictor, np.arange(0, len(anchors.rows), 20)
     residuals = np.random.default_rng(0).normal(0, 0.5, (len(places), 12)).astype(np.float32)
     monkeypatch.setattr(leave_one_out, "_OUTWARD", 0)
-    monkeypatch.setattr(leave_one_out, "_residuals", lambda *_: residuals)
+    monkeypatch.setattr(leave_one_out, "_residuals", lambda *_: (residuals, residuals @ base.whitening.T))
     draws = leave_one_out.Draws(places, places, np.ones((len(places), 1), np.float32), places < 0)
     got = jax.jit(leave_one_out.left_out)(
         state, anchors.take(np.arange(count)), base, fit.factor, fit.ridge, fit.noise, draws

@@ -163,6 +163,19 @@ def test_the_state_holds_no_sample():
 
 
 @pytest.mark.parametrize("variant", ["gkde", "oddl"])
+@pytest.mark.parametrize("size", [13, 17, 18, 21, 41])
+def test_an_anchor_and_a_residual_never_add_up_to_a_sample(variant, size):
+    data = blobs(size=size)
+    model = trained(variant, data, TASKS).without_samples()
+    draft, samples = model.method.draft(model.state), features(model.backbone, data.x_train)
+    used = draft.residuals.variance > 0
+    offsets = draft.residuals.sums[used] / draft.residuals.variance[used][:, None] ** 0.5
+    guesses = (draft.anchors.points[:, None] + np.r_[offsets, -offsets]).reshape(-1, samples.shape[1])
+    assert used.sum() <= 6 * (size // 4)
+    assert cdist(guesses, samples).min() > 0.01 * samples.std()
+
+
+@pytest.mark.parametrize("variant", ["gkde", "oddl"])
 def test_names_units_and_origins_do_not_change_the_result(variant):
     data = blobs(spread=0.7)
     plain = trained(variant, data, TASKS)

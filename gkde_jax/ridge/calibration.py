@@ -21,14 +21,16 @@ _TEMPERATURES = np.r_[0.01, 0.05, 0.1, 0.2, np.geomspace(0.3, 16, 32)]
 # The least is not 0, so that no class is ever ruled out.
 _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
 # Few samples give a noisy accuracy, and few a class a biased one. So its log-odds are averaged with those
-# at the usual temperature, which count as much with this many samples in all, or with this many a class.
-_FEW_SAMPLES, _FEW_A_CLASS = 10, 4
-# A mixture of residuals has thin tails, so it makes too few errors: their odds rise by this times `thinned`.
-_THIN_TAILS = 0.5
+# at the usual temperature. They count as much with this many samples in all, and up to half as much again
+# with about this many a class.
+_FEW_SAMPLES, _FEW_A_CLASS = 5, 6
+# A mixture of residuals has thin tails, so it makes too few errors. Their odds rise by this, times `thinned`,
+# times the log of the classes.
+_THIN_TAILS = 0.25
+# A class that lacks a sample makes too many. Their odds fall by this times the share of it that is left out.
+_HANDICAP = 4
 # The Gaussian residuals of small classes are all alike, so their familiarities are spread out by this share.
-_ALIKE = 0.7
-# Any doubt must lower the log-loss, summed over the samples, by this times itself.
-_DOUBT_COST = 30
+_ALIKE = 0.35
 # The reach is this times the greater of two distances: a remote sample's to any anchor, and a typical one's
 # to its class's mean.
 _REACH, _REMOTE = 2.0, 0.98
@@ -63,10 +65,11 @@ def calibrated(
     inputs = jax.device_put((anchors, draws))
     trial = jax.device_get(_tried(summary, fitted, factor, ridge, noise, *inputs))
     # A class's only sample cannot be told without it.
-    fair = sizes[anchors.columns[draws.places]] > 1.01
+    own_sizes = sizes[anchors.columns[draws.places]]
+    fair = own_sizes > 1.01
     temperature, doubt = _usual_temperature(sizes), _DOUBTS[0]
     if fair.any() and len(sizes) > 1:
-        temperature, doubt = _matched(trial, fair, sizes)
+        temperature, doubt = _matched(trial, fair, sizes, np.mean((~draws.in_place / own_sizes)[fair]))
     nearest, familiarity = trial.samples.nearest, trial.samples.familiarity
     remote = np.quantile(nearest, _REMOTE) if nearest.max() < 1e29 else 0
     reach = _REACH * max(remote, typical ** (0.5 if laplace else 1)) or 1e30
@@ -103,29 +106,29 @@ def _tried(
 
 def _usual_temperature(sizes: np.ndarray) -> float:
     """The best on validation data grew with the log of the classes. With one sample a class, it errs low."""
-    return (0.8 + 0.55 * math.log(len(sizes))) * (1 - 0.4 / sizes.mean() ** 2)
+    return (0.4 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2)
 
 
-def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """For each doubt, the temperature at which confidence meets accuracy. Returns the likeliest pair."""
+def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, lost: float) -> tuple[float, float]:
+    """For each doubt, the temperature at which confidence meets accuracy. Returns the likeliest pair.
+
+    `lost` is the mean share of its class that a left-out sample took with it.
+    """
     sure, unsure, right = (figures[..., fair] for figures in trial[:3])
     samples, logs = sizes.sum(), np.log(_TEMPERATURES)
-    means, weight = (
-        sure.mean(1, np.float64),
-        _FEW_SAMPLES / samples + min(2, (_FEW_A_CLASS / sizes.mean()) ** 2),
-    )
+    means = sure.mean(1, np.float64)
+    weight = _FEW_SAMPLES / samples + min(0.5, (_FEW_A_CLASS / sizes.mean()) ** 2)
     usual = np.interp(math.log(_usual_temperature(sizes)), logs, means)
     # Jeffreys' estimate, so that no run of successes makes it certain.
     evidence = min(samples, len(right))
     accuracy = (right.mean() * evidence + 0.5) / (evidence + 1)
-    accuracy /= accuracy + (1 - accuracy) * (1 + _THIN_TAILS * trial.samples.thinned)
+    odds = (1 + _THIN_TAILS * trial.samples.thinned * math.log(len(sizes))) * max(1 - _HANDICAP * lost, 0.4)
+    accuracy /= accuracy + (1 - accuracy) * odds
     averaged = expit((logit(accuracy) + weight * logit(min(usual, 0.9999))) / (1 + weight))
     wanted = (averaged - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
     places = np.interp(wanted, np.maximum.accumulate(means), np.arange(len(logs))).clip(0, len(logs) - 1.001)
     low, part = places.astype(int), places[:, None] % 1
-    tops = ((1 - part) * sure[low] + part * sure[low + 1]) * (1 - _DOUBTS[:, None]) + _DOUBTS[
-        :, None
-    ] * unsure
-    losses = -np.log(np.where(right, tops, 1 - tops).clip(1e-3)).mean(1)
-    best = (evidence * losses + _DOUBT_COST * _DOUBTS).argmin()
+    tops = (1 - part) * sure[low] + part * sure[low + 1]
+    tops += _DOUBTS[:, None] * (unsure - tops)
+    best = np.log(np.where(right, tops, 1 - tops).clip(1e-3)).mean(1).argmax()
     return math.exp(np.interp(places[best], np.arange(len(logs)), logs)), _DOUBTS[best]

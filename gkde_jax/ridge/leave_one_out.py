@@ -25,6 +25,8 @@ _MOST = 1024
 _OUTWARD = 0.1
 # A sample's share of the scatter along itself is below 1, and rounding must not take it there.
 _MAX_LEVERAGE = 0.97
+# Classes of up to this many samples keep their anchors in place, and larger ones ever more seldom.
+_TOO_SMALL_TO_LOSE = 3
 
 
 class Draws(NamedTuple):
@@ -33,7 +35,7 @@ class Draws(NamedTuple):
     places: np.ndarray
     slots: np.ndarray
     signs: np.ndarray
-    #: Whether its anchor stays as it is, because half its class would leave with the sample.
+    #: Whether its anchor stays as it is, because too much of its class would leave with the sample.
     in_place: np.ndarray
 
 
@@ -52,7 +54,9 @@ def draw(anchors: Selection, class_sizes: np.ndarray, sketch_mass: np.ndarray) -
     places = np.searchsorted(ends, (np.arange(count) + rng.uniform()) / count * ends[-1])
     slots = residuals.draw(sketch_mass, anchors.groups[places], len(sketch_mass), rng)
     signs = rng.choice(np.array([-1, 1], np.float32), (count, 1))
-    return Draws(places, slots, signs, rng.random(count) < (2 / class_sizes[places]) ** 2)
+    alone = np.bincount(anchors.columns, anchors.mass > 0)[anchors.columns[places]] == 1
+    small = rng.random(count) < (_TOO_SMALL_TO_LOSE / class_sizes[places]) ** 2
+    return Draws(places, slots, signs, alone | small)
 
 
 def left_out(
@@ -72,8 +76,8 @@ def left_out(
         jnp.where(total > 1.01 * weight, weight / (total - weight), 0).clip(0, 1)
         for total in (mass, summary.groups.mass[groups][:, None])
     )
-    raw = _residuals(summary, fitted, noise, draws, in_anchor / (1 + in_anchor))
-    anchor, residual = fitted.anchors[draws.places], dot_products(raw, fitted.whitening)
+    raw, residual = _residuals(summary, fitted, noise, draws, in_anchor / (1 + in_anchor))
+    anchor = fitted.anchors[draws.places]
     outward = anchor - fitted.whiten(summary.groups.means[anchors.slots])[groups]
     tilt = (_OUTWARD * _squares(residual).mean() / (_squares(outward).mean() + 1e-30)) ** 0.5 * (
         in_anchor > 0
@@ -157,10 +161,11 @@ def left_out(
 
 def _residuals(
     summary: Summary, fitted: RidgePredictor, noise: Noise, draws: Draws, share: jax.Array
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """From the sketch, or for a class too small to have one, from a Gaussian with the pooled covariance.
 
-    `share` is one over the samples in each one's anchor, or 0 if it is a sample itself.
+    `share` is one over the samples in each one's anchor, or 0 if it is a sample itself. Returns them as they
+    are, and whitened.
     """
     sketch, scale = summary.residuals, summary.ranges.scale
     missing = (sketch.mass[draws.slots] == 0)[:, None] & (share > 0)
@@ -172,12 +177,15 @@ def _residuals(
         root = cholesky(scatter.at[jnp.diag_indices(len(scale))].add(jitter))
         normal = jax.random.normal(jax.random.key(0), sketched.shape, jnp.float32)
         drawn = jnp.nan_to_num(dot_products(normal, root)) * jnp.where(scale > 0, 1 / scale, 0)
-        lengths = (
-            noise.within_anchors * (1 - share) / (_squares(dot_products(drawn, fitted.whitening)) + 1e-30)
-        )
-        return jnp.where(missing, drawn * lengths**0.5, sketched)
+        return jnp.where(missing, drawn, sketched)
 
-    return jax.lax.cond(missing.any(), with_gaussians, lambda: sketched)
+    raw = jax.lax.cond(missing.any(), with_gaussians, lambda: sketched)
+    whitened, from_sketch = dot_products(raw, fitted.whitening), (share > 0) & ~missing
+    # The sketch has offsets from a sample's first anchor only, so the scatter sets their mean length.
+    squares = _squares(whitened)
+    squares = jnp.where(missing, squares, (squares * from_sketch).sum() / jnp.maximum(from_sketch.sum(), 1))
+    factors = jnp.where(squares > 0, noise.within_anchors * (1 - share) / squares, 0) ** 0.5
+    return raw * factors, whitened * factors
 
 
 def _dot(a: Array, b: Array) -> jax.Array:

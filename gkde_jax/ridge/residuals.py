@@ -53,7 +53,9 @@ def add(old: Residuals, offsets: Any, weights: Any, groups: Any, firsts: Any, to
     """
     ends = (weights > 0).cumsum()
     rank = ends - 1 - (ends - (weights > 0))[firsts]
-    batch, complete = rank // _MIXED, (jnp.zeros_like(rank).at[firsts].max(rank)[firsts] + 1) // _MIXED
+    # A last batch of fewer is left out. Rows without a weight must not count: padding is in group 0.
+    counts = jnp.zeros_like(rank).at[firsts].add(jnp.int32(weights > 0))[firsts]
+    batch, complete = rank // _MIXED, counts // _MIXED
     coefficients = jnp.where(
         batch < complete, np.random.default_rng(0).standard_normal(len(rank), np.float32), 0
     )
