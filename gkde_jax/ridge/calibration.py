@@ -28,7 +28,8 @@ _FEW_SAMPLES, _FEW_A_CLASS = 5, 6
 # times the log of the classes.
 _THIN_TAILS = 0.25
 # A class that lacks a sample makes too many. Their odds fall by this times the share of it that is left out.
-_HANDICAP = 4
+# Its mean's error adds up over the features, so with fewer than this many they fall less.
+_HANDICAP, _MANY_FEATURES = 4, 48
 # The Gaussian residuals of small classes are all alike, so their familiarities are spread out by this share.
 _ALIKE = 0.35
 # The reach is this times the greater of two distances: a remote sample's to any anchor, and a typical one's
@@ -69,7 +70,9 @@ def calibrated(
     fair = own_sizes > 1.01
     temperature, doubt = _usual_temperature(sizes), _DOUBTS[0]
     if fair.any() and len(sizes) > 1:
-        temperature, doubt = _matched(trial, fair, sizes, np.mean((~draws.in_place / own_sizes)[fair]))
+        lost = np.mean((~draws.in_place / own_sizes)[fair])
+        handicap = _HANDICAP * lost * min(1, len(fitted.centre) / _MANY_FEATURES)
+        temperature, doubt = _matched(trial, fair, sizes, handicap)
     nearest, familiarity = trial.samples.nearest, trial.samples.familiarity
     remote = np.quantile(nearest, _REMOTE) if nearest.max() < 1e29 else 0
     reach = _REACH * max(remote, typical ** (0.5 if laplace else 1)) or 1e30
@@ -109,11 +112,8 @@ def _usual_temperature(sizes: np.ndarray) -> float:
     return (0.4 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2)
 
 
-def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, lost: float) -> tuple[float, float]:
-    """For each doubt, the temperature at which confidence meets accuracy. Returns the likeliest pair.
-
-    `lost` is the mean share of its class that a left-out sample took with it.
-    """
+def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, handicap: float) -> tuple[float, float]:
+    """For each doubt, the temperature at which confidence meets accuracy. Returns the likeliest pair."""
     sure, unsure, right = (figures[..., fair] for figures in trial[:3])
     samples, logs = sizes.sum(), np.log(_TEMPERATURES)
     means = sure.mean(1, np.float64)
@@ -122,7 +122,7 @@ def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, lost: float) ->
     # Jeffreys' estimate, so that no run of successes makes it certain.
     evidence = min(samples, len(right))
     accuracy = (right.mean() * evidence + 0.5) / (evidence + 1)
-    odds = (1 + _THIN_TAILS * trial.samples.thinned * math.log(len(sizes))) * max(1 - _HANDICAP * lost, 0.4)
+    odds = (1 + _THIN_TAILS * trial.samples.thinned * math.log(len(sizes))) * max(1 - handicap, 0.4)
     accuracy /= accuracy + (1 - accuracy) * odds
     averaged = expit((logit(accuracy) + weight * logit(min(usual, 0.9999))) / (1 + weight))
     wanted = (averaged - _DOUBTS * unsure.mean()) / (1 - _DOUBTS)
