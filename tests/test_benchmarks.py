@@ -64,6 +64,12 @@ def test_our_side_and_the_peers_do_the_same_work():
     np.testing.assert_allclose(ours.scoring(9, 3, 50, 5)(), scikit_learn.scoring(9, 3, 50, 5)(), atol=1e-4)
 
 
+def test_the_hash_is_the_same_on_every_python(tmp_path):
+    (tmp_path / "gkde_jax").mkdir()
+    (tmp_path / "gkde_jax/method.py").write_text('def f(a):\n    return f"{a[\'b\']:>{a}} {a:.1f}", ""')
+    assert code_hash("gkde", root=tmp_path) == "37b88dc7ad75"
+
+
 def test_a_figure_is_stale_once_its_code_changes(tmp_path, monkeypatch):
     for name, text in [("old", "A = 1"), ("reworded", "# Why.\nA = (1)"), ("new", "A = 2")]:
         (tmp_path / name / "gkde_jax/ridge").mkdir(parents=True)

@@ -22,9 +22,10 @@ BENCHMARKS = {
     "CIFAR-100, DINOv2-small": ("cifar100.npz", _SMALL | {"backbone.image_size": 112}, 1),
     "CIFAR-100, DINOv2-base": ("cifar100.npz", _TEN_TASKS | {"backbone.name": "dinov2_base"}, 1),
     "TinyImageNet, DINOv2-small": ("tiny-imagenet-200", _SMALL, 1),
+    "TinyImageNet, DINOv2-small, smaller": ("tiny-imagenet-200", _SMALL | {"backbone.image_size": 112}, 1),
 }
 #: Those whose network is adapted, and the side that it then sees.
-PRETRAINED = dict(zip(list(BENCHMARKS)[-4:], (224, 112, 140, 140), strict=True))
+PRETRAINED = dict(zip(list(BENCHMARKS)[-5:], (224, 112, 140, 140, 112), strict=True))
 FEATURE_BENCHMARKS = ("CIFAR-10 features", "CIFAR-100 features")
 METHODS = {
     "gkde": "GKDE",
@@ -98,8 +99,8 @@ def default_records(lab: Lab, benchmark: str, method: str) -> list[Record]:
 def defaults(lab: Lab) -> str:
     rows = []
     for benchmark in (name for name in BENCHMARKS if name not in PRETRAINED):
-        records = [default_records(lab, benchmark, method) for method in METHODS]
-        rows.append([benchmark, len(records[0]), *map(percent, records)])
+        cells = [percent(default_records(lab, benchmark, method)) for method in METHODS]
+        rows.append([benchmark, BENCHMARKS[benchmark][2], *cells])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 
 

@@ -14,36 +14,42 @@ _TABLE_1 = {
     "CIFAR-100": ("cifar100.npz", "paper-cifar100", 78.54, 92.88),
     "TinyImageNet": ("tiny-imagenet-200", "paper-tinyimagenet", 82.35, 99.10),
 }
-#: The paper's network, the one that reduced runs use, and its side and epochs when it is fine-tuned.
-_NETWORKS = {"ResNet-18": ("resnet18", "resnet18", 32, 3), "ViT": ("vit_b16", "vit_tiny", 64, 1)}
-_FROZEN_SIDE = 96
+#: The paper's network, and the reduced runs: the frozen one's side, and the fine-tuned one's settings.
+_NETWORKS = {
+    "ResNet-18": ("resnet18", 96, ("resnet18", 32, 3)),
+    "ViT": ("vit_b16", None, ("vit_tiny", 64, 1)),
+}
 
 
 def gkde_accuracy(lab: Lab) -> str:
     claims, rows = [], []
     for benchmark, (dataset, preset, *figures) in _TABLE_1.items():
-        for (network, (large, small, side, epochs)), published in zip(
+        for (network, (name, frozen_side, (small, side, epochs))), published in zip(
             _NETWORKS.items(), figures, strict=True
         ):
-            full = Run("gkde", dataset, preset).but({"backbone.name": large})
-            frozen = {"backbone.name": small, "backbone.image_size": _FROZEN_SIDE} | LAST_ROW_ONLY
-            tuned = full.but(frozen, {"backbone.image_size": side}, epochs=epochs)
-            ours = {
-                "paper": lab.seeds(full.but(LAST_ROW_ONLY), 1, heavy=True),
-                # A hundred networks would each have to see every test image.
-                f"paper, reduced to {side} px and {epochs} ep.": lab.seeds(
-                    tuned, 1, benchmark == "TinyImageNet"
+            full = Run("gkde", dataset, preset).but({"backbone.name": name})
+            frozen = {"backbone.name": name} | ({"backbone.image_size": frozen_side} if frozen_side else {})
+            tuned = full.but({"backbone.name": small, "backbone.image_size": side}, epochs=epochs)
+            # Each run, and whether it needs an accelerator, as a hundred networks or a ViT-B/16 do.
+            runs = {
+                "paper": (full, True),
+                f"paper, reduced to {side} px and {epochs} ep.": (tuned, benchmark == "TinyImageNet"),
+                "paper, reduced to frozen": (
+                    full.but(frozen, {"backbone.fine_tune": False}),
+                    not frozen_side,
                 ),
-                "paper, reduced to frozen": lab.seeds(full.but(frozen, {"backbone.fine_tune": False}), 1),
             }
-            whole, *reduced = ours.values()
-            claims.append(Claim(f"{benchmark}, {network}", published, full, whole, reduced))
-            tasks = {"stream.num_tasks": full.config.stream.num_tasks}
+            frozen |= {"stream.num_tasks": full.config.stream.num_tasks}
             for method, title in [("gkde", "default"), *((m, METHODS[m]) for m in ("ranpac", "slda", "ncm"))]:
                 unadapted = {"backbone.adapt": False} if method == "gkde" else {}
-                ours[f"{title}, frozen"] = lab.seeds(Run(method, dataset).but(frozen, tasks, unadapted), 1)
+                runs[f"{title}, frozen"] = Run(method, dataset).but(frozen, unadapted), not frozen_side
+            ours = {
+                title: lab.seeds(run.but(LAST_ROW_ONLY), 1, heavy) for title, (run, heavy) in runs.items()
+            }
+            whole, *reduced = list(ours.values())[:3]
+            claims.append(Claim(f"{benchmark}, {network}", published, full, whole, reduced))
             rows += [
-                [benchmark, f"`{large if records is whole else small}`", title, *run_cells(records)]
+                [benchmark, f"`{runs[title][0].config.backbone.name}`", title, *run_cells(records)]
                 for title, records in ours.items()
                 if records
             ]

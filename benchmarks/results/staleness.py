@@ -63,8 +63,18 @@ def code_hash(method: str, network: bool = False, root: Path = _ROOT) -> str:
 
 
 def _code(path: Path) -> str:
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = ""
-    return ast.unparse(tree)
+    return _outline(ast.parse(path.read_text(encoding="utf-8")))
+
+
+def _outline(node: object) -> str:
+    """A syntax tree without its docstrings. `ast.dump` and `ast.unparse` differ between Python's versions."""
+    if isinstance(node, list):
+        return "".join(map(_outline, node))
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return ""
+    if isinstance(node, ast.Constant) and node.value == "":  # Python 3.12 leaves these in f-strings.
+        return ""
+    fields = "".join(f"{name}={_outline(value)}," for name, value in ast.iter_fields(node) if value != [])
+    return f"{type(node).__name__}({fields})"

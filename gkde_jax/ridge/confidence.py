@@ -35,7 +35,8 @@ class Confidence(NamedTuple):
             # The doubt is spread almost evenly, but keeps the unlikely classes in order.
             for logits in (self.temperature * link(scores, self.knee), scores / SLOPE)
         )
-        return (1 - self.doubt) * sure + self.doubt * unsure
+        # Fused with `logits`, this fails to compile on a GPU (JAX 0.11).
+        return jax.lax.optimization_barrier((1 - self.doubt) * sure + self.doubt * unsure)
 
     def logits(self, p: jax.Array, nearest: jax.Array, priors: Array) -> jax.Array:
         """Those of `p` near the data, and those of the `priors` far from it. `nearest` is `[B,1]`."""
