@@ -27,7 +27,7 @@ def gaps(model, x, y):
 
 
 @pytest.mark.parametrize(
-    ("size", "least", "most"), [(1, -0.5, 0), *((n, -0.08, 0.08) for n in (2, 3, 5, 12))]
+    ("size", "least", "most"), [(1, -0.35, 0), *((n, -0.08, 0.08) for n in (2, 3, 5, 12))]
 )
 def test_confidence_is_honest_with_few_samples(size, least, most):
     found = [gaps(GKDEClassifier().fit(*digits(size, seed)), X_TEST, Y_TEST)[1].mean() for seed in range(3)]

@@ -69,8 +69,9 @@ _ABLATIONS = {
 
 def benchmark_run(benchmark: str, method: str, seed: int = 0, preset: str = "default") -> Run:
     dataset, settings, _ = BENCHMARKS[benchmark]
-    # The baselines cannot adapt a network, so they get GKDE's.
-    borrows = benchmark in PRETRAINED and method not in ("gkde", "oddl")
+    # The baselines get GKDE's features: they cannot adapt a network, and two layers are slow to extract.
+    slow = benchmark in PRETRAINED or benchmark.startswith("Split CIFAR")
+    borrows = slow and method not in ("gkde", "oddl")
     return Run(
         method, dataset, preset, features=benchmark_run(benchmark, "gkde", seed) if borrows else None
     ).but(settings, LAST_ROW_ONLY, {"seed": seed, "stream.order_seed": seed})

@@ -63,7 +63,7 @@ def probabilities(lab: Lab) -> str:
         "Digits": (None, _digits, _SIZES),
         "2 Gaussian classes": (None, lambda: _gaussians(2, 500, 0.2), _SIZES),
         "4,000 Gaussian classes": (None, lambda: _gaussians(4000, 8, 1.0), (2, 8)),
-        "10,000 Gaussian classes": (None, lambda: _gaussians(10_000, 3, 0.8), (2, 3)),
+        "10,000 Gaussian classes": (None, lambda: _gaussians(10_000, 3, 0.8), (2,)),
     }
 
     def cell(title: str, size: int | None) -> str:

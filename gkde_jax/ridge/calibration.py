@@ -21,9 +21,9 @@ _TEMPERATURES = np.r_[0.01, 0.05, 0.1, 0.2, np.geomspace(0.3, 16, 32)]
 # The least is not 0, so that no class is ever ruled out.
 _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
 # Few samples give a noisy accuracy, and few a class a biased one. So its log-odds are averaged with those
-# at the usual temperature. They count as much with this many samples in all, and up to half as much again
-# with about this many a class.
-_FEW_SAMPLES, _FEW_A_CLASS = 5, 6
+# at the usual temperature. They count as much with this many samples in all, or with this many a class.
+# The bias fades with more classes: with this many it has halved.
+_FEW_SAMPLES, _FEW_A_CLASS, _MANY_CLASSES = 5, 6, 30
 # A mixture of residuals has thin tails, so it makes too few errors. Their odds rise by this, times `thinned`,
 # times the log of the classes.
 _THIN_TAILS = 0.25
@@ -109,7 +109,8 @@ def _tried(
 
 def _usual_temperature(sizes: np.ndarray) -> float:
     """The best on validation data grew with the log of the classes. With one sample a class, it errs low."""
-    return (0.4 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2)
+    one_shot = 0.45 * math.log(len(sizes) / 2)
+    return max((0.4 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2), one_shot)
 
 
 def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, handicap: float) -> tuple[float, float]:
@@ -117,7 +118,8 @@ def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, handicap: float
     sure, unsure, right = (figures[..., fair] for figures in trial[:3])
     samples, logs = sizes.sum(), np.log(_TEMPERATURES)
     means = sure.mean(1, np.float64)
-    weight = _FEW_SAMPLES / samples + min(0.5, (_FEW_A_CLASS / sizes.mean()) ** 2)
+    bias = min(1, (_FEW_A_CLASS / sizes.mean()) ** 2) / (1 + len(sizes) / _MANY_CLASSES)
+    weight = _FEW_SAMPLES / samples + bias
     usual = np.interp(math.log(_usual_temperature(sizes)), logs, means)
     # Jeffreys' estimate, so that no run of successes makes it certain.
     evidence = min(samples, len(right))
