@@ -22,6 +22,7 @@ test-slow: $(VENV)/installed
 gpu:
 	$(PYTHON) -c "import jax; jax.devices('gpu')"
 	timeout 240 $(PYTHON) -m pytest -q tests/test_density.py tests/test_layers.py tests/test_bank.py \
+		tests/test_confidence.py::test_three_samples_in_each_of_many_classes_do_not_look_like_two \
 		tests/test_store.py -k "not test_store or format_1"
 	timeout 340 $(PYTHON) -m benchmarks.speed --brief --output=runs/gpu.md
 
