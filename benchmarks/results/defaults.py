@@ -97,10 +97,16 @@ def default_records(lab: Lab, benchmark: str, method: str) -> list[Record]:
     return [record for run in runs if (record := lab.train(run))]
 
 
+def default_cell(lab: Lab, benchmark: str, method: str) -> str:
+    """It says if some of the row's seeds are missing."""
+    records, seeds = default_records(lab, benchmark, method), BENCHMARKS[benchmark][2]
+    return percent(records) + f" ({len(records)} of {seeds} seeds)" * (0 < len(records) < seeds)
+
+
 def defaults(lab: Lab) -> str:
     rows = []
     for benchmark in (name for name in BENCHMARKS if name not in PRETRAINED):
-        cells = [percent(default_records(lab, benchmark, method)) for method in METHODS]
+        cells = [default_cell(lab, benchmark, method) for method in METHODS]
         rows.append([benchmark, BENCHMARKS[benchmark][2], *cells])
     return table(["Benchmark", "Seeds", *METHODS.values()], rows)
 

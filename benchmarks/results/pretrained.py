@@ -1,7 +1,7 @@
 """The table about pretrained backbones, and what adapting them with the KDE loss buys."""
 
 from benchmarks.results.cells import percent, table
-from benchmarks.results.defaults import BENCHMARKS, PRETRAINED, benchmark_run, default_records
+from benchmarks.results.defaults import BENCHMARKS, PRETRAINED, benchmark_run, default_cell
 from benchmarks.results.lab import Lab
 
 _METHODS = {"gkde": "GKDE", "oddl": "ODDL", "ranpac": "RanPAC", "slda": "SLDA"}
@@ -20,7 +20,7 @@ def pretrained(lab: Lab) -> str:
             benchmark,
             side,
             seeds,
-            *(percent(default_records(lab, benchmark, m)) for m in _METHODS),
+            *(default_cell(lab, benchmark, m) for m in _METHODS),
             *controls,
         ]
 
