@@ -61,11 +61,11 @@ def test_the_command_ranks_labels_and_scores_them(tmp_path):
     assert list(written)[:6] == ["input", "label", "probability", "novelty", "unknown", "label_2"]
     assert written["unknown"].tolist() == model.is_novel(DATA.x_test).tolist()
     assert 0 < written["unknown"].sum() < 20
-    for suffix, ranked in zip(["", "_2", "_3"], np.argsort(-p).T, strict=False):
-        assert list(written["label" + suffix]) == [
-            re.sub("^=", "'=", name) for name in model.classes_[ranked]
-        ]
-        np.testing.assert_allclose(written["probability" + suffix], p[np.arange(120), ranked], atol=1e-6)
+    names = [re.sub("^=", "'=", name) for name in model.classes_]
+    for suffix, expected in zip(["", "_2", "_3"], np.sort(p).T[::-1], strict=False):
+        columns = [names.index(name) for name in written["label" + suffix]]  # Unlikely classes may tie.
+        np.testing.assert_array_equal(p[np.arange(120), columns], expected)
+        np.testing.assert_allclose(written["probability" + suffix], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("top", "last"), [(1, "unknown"), (50, "probability_6")])

@@ -184,7 +184,9 @@ def _residuals(
     # The sketch has offsets from a sample's first anchor only, so the scatter sets their mean length.
     squares = _squares(whitened)
     squares = jnp.where(missing, squares, (squares * from_sketch).sum() / jnp.maximum(from_sketch.sum(), 1))
-    factors = jnp.where(squares > 0, noise.within_anchors * (1 - share) / squares, 0) ** 0.5
+    ratios = jnp.where(squares > 0, noise.within_anchors / squares, 0)
+    # A pair's offsets already have half the variance. More is left over from a forgotten class.
+    factors = (jnp.where(missing, ratios, jnp.minimum(ratios, 2)) * (1 - share)) ** 0.5
     return raw * factors, whitened * factors
 
 
