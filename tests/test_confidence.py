@@ -20,6 +20,12 @@ def digits(size, seed=0):
     return x[rows], y[rows]
 
 
+def all_anchors(state, classes):
+    return select_all(
+        *jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:classes]))
+    )
+
+
 def gaps(model, x, y):
     """Each sample's confidence, and that less 1 if it is right."""
     confidence = model.predict_proba(x).max(1)
@@ -63,7 +69,7 @@ def test_stand_ins_vary_as_much_as_samples_after_anchors_have_merged_again():
         model.partial_fit(data.x_train[rows], data.y_train[rows])
     model = model.model_.caught_up
     state, fit = model.state, model.method.fit(model.state)
-    anchors = select_all(*jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:6])))
+    anchors = all_anchors(state, 6)
     draws = leave_one_out.draw(anchors, 400 + 0 * anchors.mass, np.asarray(state.residuals.mass))
     shares = 1 / anchors.mass[draws.places, None]
     whitened = leave_one_out._residuals(state, fit.predictor, fit.noise, draws, shares)[1]
@@ -139,7 +145,7 @@ def test_a_left_out_sample_gets_what_a_float64_refit_without_it_gives(monkeypatc
         .model_
     )
     state, fit = model.state, model.method.fit(model.state)
-    anchors = select_all(*jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:6])))
+    anchors = all_anchors(state, 6)
     count, base, places = len(anchors.rows), fit.predictor, np.arange(0, len(anchors.rows), 20)
     residuals = np.random.default_rng(0).normal(0, 0.5, (len(places), 12)).astype(np.float32)
     monkeypatch.setattr(leave_one_out, "_OUTWARD", 0)
@@ -174,7 +180,5 @@ def test_far_fewer_samples_than_features_do_not_look_separable(seed):
     y, mixing = np.arange(80) % 10, rng.standard_normal((300, 300)) * np.arange(1, 301)[:, None] ** -0.5
     x = (0.17 * rng.standard_normal((10, 300))[y] + rng.standard_normal((len(y), 300))) @ mixing
     state = GKDEClassifier().fit(x, y).model_.state
-    anchors = select_all(
-        *jax.device_get((state.anchors.mass, state.anchors.groups, state.groups.labels[:10]))
-    )
+    anchors = all_anchors(state, 10)
     assert choose(state, anchors, PoolConfig()).shrinkage >= 0.8

@@ -61,6 +61,7 @@ def test_the_command_ranks_labels_and_scores_them(tmp_path):
     assert list(written)[:6] == ["input", "label", "probability", "novelty", "unknown", "label_2"]
     assert written["unknown"].tolist() == model.is_novel(DATA.x_test).tolist()
     assert 0 < written["unknown"].sum() < 20
+    assert (written[["label", "label_2", "label_3"]].nunique(axis=1) == 3).all()
     names = [re.sub("^=", "'=", name) for name in model.classes_]
     for suffix, expected in zip(["", "_2", "_3"], np.sort(p).T[::-1], strict=False):
         columns = [names.index(name) for name in written["label" + suffix]]  # Unlikely classes may tie.
