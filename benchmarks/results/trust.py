@@ -1,11 +1,12 @@
 """The tables about the defaults' confidence, their novelty score and their corrections."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import numpy as np
 from sklearn.covariance import ShrunkCovariance
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_wine
 from sklearn.metrics import pairwise_distances, roc_auc_score
 from sklearn.preprocessing import normalize
 
@@ -31,9 +32,18 @@ def _read(lab: Lab, name: str) -> Dataset:
         return Dataset.from_arrays(*(arrays[f"{a}_{split}"] for split in ("train", "test") for a in "xy"))
 
 
-def _digits() -> Dataset:
-    x, y = load_digits(return_X_y=True)
+def _halved(load: Callable) -> Dataset:
+    x, y = load(return_X_y=True)
     return Dataset.from_arrays(x[::2], y[::2], x[1::2], y[1::2])
+
+
+def _mislabelled(data: Dataset, share: float) -> Dataset:
+    """That share of both splits' labels is drawn at random."""
+    rng = np.random.default_rng(2)
+    y_train, y_test = (
+        np.where(rng.random(len(y)) < share, rng.permutation(y), y) for y in (data.y_train, data.y_test)
+    )
+    return dataclasses.replace(data, y_train=y_train, y_test=y_test)
 
 
 def _gaussians(classes: int, size: int, spread: float) -> Dataset:
@@ -54,28 +64,35 @@ def _calibration(load: Callable[[], Dataset], size: int | None) -> Record:
         model = GKDEClassifier().fit(data.x_train[rows], data.y_train[rows])
         p = model.predict_proba(data.x_test)
         gaps = p.max(1) - (model.classes_[p.argmax(1)] == data.y_test)
-        figures.append([gaps.mean(), abs(np.bincount(np.int32(p.max(1) * _BINS), gaps)).sum() / len(p)])
-    return dict(zip(("gap", "error"), np.mean(figures, 0).tolist(), strict=True))
+        error = abs(np.bincount(np.int32(p.max(1) * _BINS), gaps)).sum() / len(p)
+        figures.append([gaps.mean(), error, model.is_novel(data.x_test).mean()])
+    means = dict(zip(("gap", "error", "flagged"), np.mean(figures, 0).tolist(), strict=True))
+    return means | {"worst": float(max((gap for gap, *_ in figures), key=abs))}
 
 
-def probabilities(lab: Lab) -> str:
+def probabilities(lab: Lab) -> dict[str, str]:
     sets = {title: (name, functools.partial(_read, lab, name), _SIZES) for title, name in _FILES.items()} | {
-        "Digits": (None, _digits, _SIZES),
+        "Digits": (None, lambda: _halved(load_digits), _SIZES),
+        "Digits, 30% random labels": (None, lambda: _mislabelled(_halved(load_digits), 0.3), (8, 50)),
+        "Wine": (None, lambda: _halved(load_wine), (1, 2, 3, 8, None)),
         "2 Gaussian classes": (None, lambda: _gaussians(2, 500, 0.2), _SIZES),
         "4,000 Gaussian classes": (None, lambda: _gaussians(4000, 8, 1.0), (2, 8)),
         "10,000 Gaussian classes": (None, lambda: _gaussians(10_000, 3, 0.8), (2,)),
     }
 
-    def cell(title: str, size: int | None) -> str:
+    def cell(title: str, size: int | None, gap: str, share: str) -> str:
         name, load, sizes = sets[title]
         if size not in sizes:
             return ""
         key = f"confidence on {title}, with {size or 'all'} samples a class"
         records = [lab.measure(key, "gkde", name, lambda: _calibration(load, size))]
-        return f"{number(records, 'gap', '+.1f', 100)} / {percent(records, 'error')}"
+        return f"{number(records, gap, '+.1f', 100)} / {percent(records, share)}"
 
-    rows = ([title, *(cell(title, size) for size in _SIZES)] for title in sets)
-    return table(["Data", *(size or "All" for size in _SIZES)], rows)
+    def by_size(*keys: str) -> str:
+        rows = ([title, *(cell(title, size, *keys) for size in _SIZES)] for title in sets)
+        return table(["Data", *(size or "All" for size in _SIZES)], rows)
+
+    return {"means": by_size("gap", "error"), "extremes": by_size("worst", "flagged")}
 
 
 def _tasks(data: Dataset) -> list[np.ndarray]:

@@ -23,7 +23,7 @@ _DOUBTS = np.array([1e-5, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3])
 # Few samples give a noisy accuracy, and few a class a biased one. So its log-odds are averaged with those
 # at the usual temperature. They count as much with this many samples in all, or with this many a class.
 # The bias fades with more classes: with this many it has halved.
-_FEW_SAMPLES, _FEW_A_CLASS, _MANY_CLASSES = 5, 6, 30
+_FEW_SAMPLES, _FEW_A_CLASS, _MANY_CLASSES = 5, 8, 10
 # A mixture of residuals has thin tails, so it makes too few errors. Their odds rise by this, times `thinned`,
 # times the log of the classes.
 _THIN_TAILS = 0.25
@@ -110,7 +110,7 @@ def _tried(
 def _usual_temperature(sizes: np.ndarray) -> float:
     """The best on validation data grew with the log of the classes. With one sample a class, it errs low."""
     one_shot = 0.45 * math.log(len(sizes) / 2)
-    return max((0.4 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2), one_shot)
+    return max((0.6 + 0.65 * math.log(len(sizes))) * (1 - 0.8 / sizes.mean() ** 2), one_shot)
 
 
 def _matched(trial: _Trial, fair: np.ndarray, sizes: np.ndarray, handicap: float) -> tuple[float, float]:
