@@ -112,6 +112,23 @@ def test_a_signal_to_one_host_stops_both_and_one_host_can_go_on(tmp_path):
     assert json.loads((workdir / "results.json").read_text())["accuracy"] > 0.95
 
 
+@pytest.mark.slow
+def test_two_hosts_adapt_a_backbone_as_one_does(tmp_path):
+    x, y = np.uint8(15 * load_digits().images), load_digits().target
+    np.savez(tmp_path / "data.npz", x_train=x[:600], y_train=y[:600], x_test=x[-200:], y_test=y[-200:])
+    backbone = "name=resnet18", "image_size=32", "adapt_samples=512"
+    arguments = [f"--dataset={tmp_path}/data.npz", *(f"--config.backbone.{each}" for each in backbone)]
+    arguments += ["--config.stream.num_tasks=1", "--cache_dir="]
+    done = finish([start(command_line("oddl-train", *arguments, f"--workdir={tmp_path}/one"))])
+    done += finish(two_commands(*arguments, f"--workdir={tmp_path}/two"))
+    assert [code for code, *_ in done] == [0] * 3, done
+    one, two = (load_model(Store(tmp_path / name), [ODDL])[0] for name in ("one", "two"))
+    assert abs(two.backbone.record["adapters"]["layer1_0_conv1"]["up"]).max() > 0
+    assert two.backbone.fingerprint == one.backbone.fingerprint
+    answers = [scores(model, x[-200:, ..., None]).probabilities() for model in (one, two)]
+    np.testing.assert_allclose(*answers, atol=2e-3)
+
+
 def test_hosts_with_different_settings_are_refused(tmp_path):
     data = save_npz(tmp_path / "data.npz", blobs())
     for code, _, errors in finish(
