@@ -5,7 +5,6 @@ import signal
 
 import jax
 import numpy as np
-import onnxruntime
 import pytest
 from helpers import features, saved_digest
 from safetensors.numpy import load_file, save_file
@@ -13,6 +12,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 from sklearn.datasets import load_digits
 
+from benchmarks.results.serving import serve
 from continual_jax import experiment
 from continual_jax.anytime import Batch
 from continual_jax.backbones import Backbone, adapters
@@ -94,8 +94,7 @@ def test_adapters_are_saved_and_exported_and_stay_as_classes_are_added(adapted, 
     loaded = GKDEClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict_proba(X[-8:]), adapted.predict_proba(X[-8:]))
     loaded.export_onnx(tmp_path / "model.onnx")
-    served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"inputs": X[-8:]})[0]
-    np.testing.assert_allclose(served, loaded.predict_proba(X[-8:]), atol=1e-3)
+    np.testing.assert_allclose(serve(tmp_path, X[-8:])[0], loaded.predict_proba(X[-8:]), atol=1e-3)
     later = loaded.partial_fit(X[500:800], Y[500:800] + 10)
     assert later.model_.backbone.fingerprint == adapted.model_.backbone.fingerprint
 

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from helpers import blobs, classifier, contains_a_sample
 
+from benchmarks.results.serving import serve
 from continual_jax import storage
 from gkde_jax import GKDEClassifier
 
@@ -26,10 +27,11 @@ def served(model, x, folder):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     model._fitted = model._fitted._replace(model=model.model_.without_samples())
     expected = {"probabilities": model.predict_proba(x), "novelty": -model.score_samples(x)}
-    for count in (1, len(x)):
-        for name, values in expected.items():
-            (got,) = session.run([name], {"inputs": np.asarray(x)[:count]})
-            np.testing.assert_allclose(got, values[:count], atol=1e-3)
+    for (name, values), got in zip(expected.items(), serve(folder, np.asarray(x)), strict=False):
+        np.testing.assert_allclose(got, values, atol=1e-3)
+        np.testing.assert_allclose(
+            session.run([name], {"inputs": np.asarray(x)[:1]})[0], values[:1], atol=1e-3
+        )
     return {name: json.loads(value) for name, value in session.get_modelmeta().custom_metadata_map.items()}
 
 

@@ -4,7 +4,16 @@ from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.pages import render
-from benchmarks.results import defaults, gkde_paper, oddl_paper, pretrained, streams, training_paths, trust
+from benchmarks.results import (
+    defaults,
+    gkde_paper,
+    oddl_paper,
+    pretrained,
+    serving,
+    streams,
+    training_paths,
+    trust,
+)
 from benchmarks.results.cells import TOLERANCE
 from benchmarks.results.lab import Lab
 
@@ -20,6 +29,7 @@ TABLES = {
         trust.probabilities,
         trust.novelty,
         trust.corrections,
+        serving.serving,
         streams.streams,
         training_paths.training_paths,
         gkde_paper.gkde_accuracy,

@@ -15,6 +15,7 @@ from PIL import Image
 from benchmarks.speed import inputs
 from benchmarks.speed.worker import peak_megabytes, steady_seconds, timed
 from continual_jax.data import load_dataset
+from continual_jax.devices import has_bfloat16
 from continual_jax.experiment import describe_hardware
 from gkde_jax import GKDEClassifier
 from oddl_jax import ODDLClassifier
@@ -27,7 +28,8 @@ def machine() -> dict[str, str]:
     installed = {package.name: package.version for package in importlib.metadata.distributions()}
     names = "jax", "torch", "scikit-learn", "avalanche-lib"
     versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
-    return {"backend": jax.default_backend(), "hardware": describe_hardware(), "versions": versions}
+    hardware = describe_hardware() + ("" if has_bfloat16() else " without bfloat16 instructions")
+    return {"backend": jax.default_backend(), "hardware": hardware, "versions": versions}
 
 
 def cold_start(method: str) -> dict[str, float]:
