@@ -48,12 +48,10 @@ def _served(lab: Lab, dataset: str, count: int, settings: dict) -> Record:
     data, rng = lab.load(dataset), np.random.default_rng(0)
     rows, x = rng.permutation(len(data.y_train))[:count], np.asarray(data.x_test[:_QUERIES])
     x = x if x.dtype == np.uint8 else x.astype(np.float32)
+    fitted = GKDEClassifier(config=settings).fit(data.x_train[rows], data.y_train[rows])
+    assert ("adapters" in fitted.backbone_.record) == bool(settings)  # Adapting declines too few images.
     with tempfile.TemporaryDirectory() as name:
-        folder, fitted = (
-            Path(name),
-            GKDEClassifier(config=settings).fit(data.x_train[rows], data.y_train[rows]),
-        )
-        assert ("adapters" in fitted.backbone_.record) == bool(settings)
+        folder = Path(name)
         fitted.export(folder / "export")
         model = GKDEClassifier.load(folder / "export")
         model.export_onnx(folder / "model.onnx")
