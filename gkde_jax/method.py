@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.anytime import Batch, Refit, through
+from continual_jax.compiling import quick_jit
 from continual_jax.method import Info, Method, Parts, numbered, numbered_parts
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import copied, in_blocks
@@ -143,9 +144,9 @@ def _locate_class(groups: Groups, _: jax.Array, labels: jax.Array, real: jax.Arr
     return first_match(labels, jnp.append(groups.labels, labels), jnp.append(groups.mass > 0, real))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(quick_jit, donate_argnums=0)
 def _add_block(summary: Summary, task: jax.Array, x: jax.Array, y: jax.Array, weights: jax.Array) -> Summary:
     return add(summary, _locate_class, x, jnp.full_like(y, task), y, weights)
 
 
-_next_task = jax.jit(lambda groups: groups.num_owners)
+_next_task = quick_jit(lambda groups: groups.num_owners)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from continual_jax.anytime import Batch, Refit, through
+from continual_jax.compiling import quick_jit
 from continual_jax.method import Info, Parts
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import BLOCK, bucket, copied, in_blocks, pad_rows
@@ -274,7 +275,7 @@ def _locate_or_shelter(
     return jnp.where(lone, jnp.concatenate([jnp.arange(slots, dtype=jnp.int32), found, found])[home], found)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+@functools.partial(quick_jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def _absorb(
     config: PoolConfig, size: int, retired: Memory, pool: summary.Summary, least: jax.Array
 ) -> tuple[Memory, summary.Summary]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.method import Info
 from continual_jax.numerics.moments import Groups, Ranges
 from continual_jax.numerics.stacks import set_slot
@@ -38,7 +39,7 @@ def empty_router(dimension: int, slots: int, memory_size: int, most_retired: int
     return Router(memory, *statistics, retired, EventLog.empty(), np.int32(0), np.False_)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+@functools.partial(quick_jit, static_argnums=0, donate_argnums=1)
 def route(
     config: ExpansionConfig, router: Router, seed: int, last: jax.Array, x: Any, y: Any, weights: Any
 ) -> tuple[Router, Info]:

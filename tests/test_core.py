@@ -1,5 +1,6 @@
 """The functional core: purity, tracing, interrupts, threads, and what reaches or leaves the device."""
 
+import concurrent.futures
 import contextlib
 import glob
 import re
@@ -15,6 +16,7 @@ import optax
 import pytest
 from helpers import VARIANTS, blobs, classifier, configure, saved_digest, trained
 
+from continual_jax.compiling import quick_jit
 from continual_jax.nn.layers import MLP
 from continual_jax.nn.optimise import init_state, train_step
 from continual_jax.numerics.trees import digest
@@ -281,3 +283,13 @@ def test_a_fine_tuned_bank_grows_by_one_task_and_is_not_uploaded_to_score(accele
     assert growth.uploaded < 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(tasks[0]))
     assert (scoring.uploaded, scoring.dispatches) == (x.nbytes, 2 if accelerator else 9)
     np.testing.assert_allclose(routes, np.tile(original.scores(x).route, 5)[:, :9], rtol=1e-5, atol=1e-4)
+
+
+def test_quick_jit_works_within_each_transformation_and_in_a_new_thread():
+    cube, x = quick_jit(lambda x, power: x**power, static_argnums=1), jnp.arange(3.0)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        found = [cube(x, 3), pool.submit(cube, x, 3).result()]
+    # The first has no tracer among its arguments, and is staged all the same.
+    found += [jax.jit(lambda: cube(x, 3))(), jax.lax.map(lambda a: cube(a, 3), x)]
+    found += [jax.vmap(jax.grad(lambda a: cube(a, 4) / 4))(x)]
+    np.testing.assert_array_equal(found, [[0, 1, 8]] * 5)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import cholesky, dot_products, matmul, squared_distances, whiten
 from gkde_jax.ridge.correctors import Correctors
@@ -47,7 +48,7 @@ class Appended(NamedTuple):
     correctors: Correctors | None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(quick_jit, static_argnums=(1, 2))
 def nothing_appended(fit: Fit, size: int, correcting: bool) -> Appended:
     (anchors, dimension), classes = fit.predictor.anchors.shape, len(fit.totals)
     shapes = (size, dimension), (anchors, size), (size, size), (size, classes), (STEP, classes)
@@ -57,7 +58,7 @@ def nothing_appended(fit: Fit, size: int, correcting: bool) -> Appended:
     return Appended(points, across, factor, innovations, answers, errors, correctors)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(quick_jit, static_argnums=2)
 def append(
     fit: Fit, done: Appended | None, correcting: bool, rows: Rows, counts: Array
 ) -> tuple[Appended, RidgePredictor]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, logit
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import row_argmin
 from gkde_jax.ridge.confidence import Confidence, link
@@ -83,7 +84,7 @@ def calibrated(
     return fitted.replace(confidence=jax.device_put(Confidence(*numbers)), known_samples=known)
 
 
-@jax.jit
+@quick_jit
 def _tried(
     summary: Summary,
     fitted: RidgePredictor,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.blas import one_blas_thread
 from continual_jax.numerics.linalg import squared_distances, whiten
@@ -88,10 +89,10 @@ def _fit_with(summary: Summary, selection: Selection, choice: Choice, config: Po
     return Fit(predictor, factor, totals, spread, ridge, balance, noise)
 
 
-_distances = jax.jit(lambda anchors, laplace: stretch(squared_distances(anchors, anchors), laplace))
+_distances = quick_jit(lambda anchors, laplace: stretch(squared_distances(anchors, anchors), laplace))
 
 
-@jax.jit
+@quick_jit
 def _prepare(
     summary: Summary, metric: Metric, whitened: jax.Array, anchors: Selection, weight: Array
 ) -> tuple:

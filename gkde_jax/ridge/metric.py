@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import cholesky, matmul, whiten
 from gkde_jax.ridge.regression import Selection
@@ -103,7 +104,7 @@ def fit_metric(
     )
 
 
-@jax.jit
+@quick_jit
 def _metric(summary: Summary, scatter: jax.Array, shrinkage: jax.Array) -> Metric:
     scale, (points, mass, *_) = summary.ranges.scale, summary.anchors
     variance = (jnp.diag(scatter) * scale**2).sum() / jnp.maximum(jnp.sign(scale).sum(), 1)
@@ -114,7 +115,7 @@ def _metric(summary: Summary, scatter: jax.Array, shrinkage: jax.Array) -> Metri
     return Metric(matmul(jnp.sign(mass), points) / jnp.sign(mass).sum(), scale, factor, gain, shrinkage)
 
 
-@jax.jit
+@quick_jit
 def _whiten_anchors(summary: Summary, metric: Metric, selection: Selection) -> tuple:
     points, real = summary.anchors.points[selection.rows], selection.mass > 0
     anchors, means = (

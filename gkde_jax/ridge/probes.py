@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics.batching import bucket, pad_rows
 from continual_jax.numerics.linalg import dot_products, matmul, squared_distances
 from gkde_jax.ridge import residuals
@@ -65,7 +66,7 @@ def make_probes(summary: Summary, anchors: Selection) -> Probes | None:
     return Probes(subset, anchors.take(held, room), pad_rows(slots, room, -1), rows, noise, signs)
 
 
-@jax.jit
+@quick_jit
 def scatter_without(summary: Summary, probes: Probes) -> jax.Array:
     held, groups, sketch = probes.held, summary.groups, summary.residuals
     offsets = summary.anchors.points[held.rows] - groups.means[held.groups]
@@ -80,7 +81,7 @@ def scatter_without(summary: Summary, probes: Probes) -> jax.Array:
     return summary.scatter - matmul(rows.T, rows)
 
 
-@jax.jit
+@quick_jit
 def probe_distances(
     summary: Summary, metric: Metric, anchors: jax.Array, probes: Probes, laplace: Any
 ) -> tuple[jax.Array, jax.Array]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.batching import bucket, capacity, pad_rows
 from continual_jax.numerics.linalg import cholesky, matmul
@@ -69,7 +70,7 @@ def fit_weights(distances: Array, anchors: Selection, sharpness: float, ridge: f
     return factor, weights
 
 
-@jax.jit
+@quick_jit
 def solve(
     distances: jax.Array, anchors: Selection, sharpness: Array, ridge: Array, floor: Any = _LEAST_RIDGE
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

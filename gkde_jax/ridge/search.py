@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics.linalg import unit_rows
 from gkde_jax.config import PoolConfig
 from gkde_jax.ridge.metric import fit_metric
@@ -137,7 +138,7 @@ def _trials(
     return attempt, coarseness
 
 
-@jax.jit
+@quick_jit
 def _probe_likelihoods(summary: Summary, probes: Probes) -> jax.Array:
     held, noise = probes.parts(summary)
     return fit_spheres(summary, probes.kept).log_likelihoods(
@@ -145,12 +146,12 @@ def _probe_likelihoods(summary: Summary, probes: Probes) -> jax.Array:
     )
 
 
-@jax.jit
+@quick_jit
 def _probe_scores(among: jax.Array, across: jax.Array, kept: Selection, kernel: jax.Array) -> jax.Array:
     return kernel_sums(across, solve(among, kept, kernel[0], kernel[1])[1], kernel[0])
 
 
-@jax.jit
+@quick_jit
 def _judge(
     scores: jax.Array, likelihoods: jax.Array, probes: Probes, boost: jax.Array, weight: float
 ) -> tuple:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from continual_jax.compiling import quick_jit
 from continual_jax.numerics import Array
 from continual_jax.numerics.linalg import squared_distances
 from gkde_jax.ridge.regression import Selection
@@ -30,7 +31,7 @@ class Spheres(NamedTuple):
         return jnp.where(known, values - values.max(1, where=known, initial=-1e31, keepdims=True), 0)
 
 
-@jax.jit
+@quick_jit
 def fit_spheres(summary: Summary, anchors: Selection) -> Spheres:
     scale, origin = summary.ranges.scale, summary.groups.means[0]
     points = (summary.anchors.points[anchors.rows] - origin) * scale

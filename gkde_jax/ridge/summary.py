@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from continual_jax.compiling import quick_jit
 from continual_jax.devices import on_cpu
 from continual_jax.limits import FEWEST_TO_HIDE, check_covariance
 from continual_jax.numerics.batching import BLOCK, bucket
@@ -165,7 +166,7 @@ def merge(summary: Summary, config: PoolConfig, least: Any) -> tuple[Summary, ja
     return jax.lax.while_loop(lambda carry: carry[1].sum() > 0, step, start)[::2]
 
 
-compiled_merge = jax.jit(merge, static_argnums=1, donate_argnums=0)
+compiled_merge = quick_jit(merge, static_argnums=1, donate_argnums=0)
 
 
 def _merge_tile(summary: Summary, config: PoolConfig, sizes: jax.Array) -> tuple[Summary, jax.Array]:
