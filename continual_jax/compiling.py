@@ -11,7 +11,9 @@ import jax.extend.core
 from continual_jax.devices import on_cpu
 
 # Less optimisation costs little at run time, most of which goes to library products.
-_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": os.cpu_count() or 1}
+_OPTIONS = {"xla_backend_optimization_level": 1}
+# XLA splits a program 32 ways, and each part beyond one a core only adds work.
+_OPTIONS["xla_cpu_parallel_codegen_split_count"] = min(os.cpu_count() or 1, 32)
 if jax.__version_info__ < (0, 11):  # Its new emitters compile slowly. Later versions drop the option.
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
