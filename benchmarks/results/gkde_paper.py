@@ -14,45 +14,48 @@ _TABLE_1 = {
     "CIFAR-100": ("cifar100.npz", "paper-cifar100", 78.54, 92.88),
     "TinyImageNet": ("tiny-imagenet-200", "paper-tinyimagenet", 82.35, 99.10),
 }
-#: The paper's network, and the reduced runs: the frozen one's side, and the fine-tuned one's settings.
-_NETWORKS = {
-    "ResNet-18": ("resnet18", 96, ("resnet18", 32, 3)),
-    "ViT": ("vit_b16", None, ("vit_tiny", 64, 1)),
+_NETWORKS = {"ResNet-18": "resnet18", "ViT": "vit_b16"}
+_FROZEN = {"backbone.fine_tune": False}
+_32_PX = {"backbone.image_size": 32}
+_VIT_TINY = {"backbone.name": "vit_tiny", "backbone.image_size": 64, "epochs": 1}
+#: Fine-tuning that a CPU can do, and its control.
+_SMALL_RUNS: dict[tuple[str, str], dict[str, dict]] = {
+    ("CIFAR-10", "resnet18"): {"32 px": _32_PX, "32 px and frozen": _32_PX | _FROZEN},
+    ("CIFAR-100", "resnet18"): {
+        "32 px and 3 ep.": _32_PX | {"epochs": 3},
+        "32 px and frozen": _32_PX | _FROZEN,
+    },
+    ("CIFAR-10", "vit_b16"): {"64 px and 1 ep.": _VIT_TINY},
+    ("CIFAR-100", "vit_b16"): {"64 px and 1 ep.": _VIT_TINY},
 }
+#: What else the frozen runs leave out.
+_FROZEN_CUTS = {(benchmark, "resnet18"): {"backbone.image_size": 96} for benchmark in _TABLE_1}
+_FROZEN_CUTS["TinyImageNet", "vit_b16"] = {"stream.samples_per_task": 24, "stream.tests_per_task": 8}
+
+
+def _reduced_runs(full: Run, case: tuple[str, str]) -> tuple[dict[str, Run], dict[str, Run]]:
+    """The paper's method at a smaller size, and other methods on the same frozen features."""
+    cuts = _FROZEN_CUTS.get(case, {})
+    small = _SMALL_RUNS.get(case, {}) | {"frozen": cuts | _FROZEN}
+    same = cuts | {"backbone.name": case[1], "stream.num_tasks": full.config.stream.num_tasks}
+    others = {"default, frozen": Run("gkde", full.dataset).but(same, {"backbone.adapt": False})}
+    others |= {f"{METHODS[m]}, frozen": Run(m, full.dataset).but(same) for m in ("ranpac", "slda", "ncm")}
+    return {f"paper, reduced to {title}": full.but(settings) for title, settings in small.items()}, others
 
 
 def gkde_accuracy(lab: Lab) -> str:
     claims, rows = [], []
     for benchmark, (dataset, preset, *figures) in _TABLE_1.items():
-        for (network, (name, frozen_side, (small, side, epochs))), published in zip(
-            _NETWORKS.items(), figures, strict=True
-        ):
+        for (network, name), published in zip(_NETWORKS.items(), figures, strict=True):
             full = Run("gkde", dataset, preset).but({"backbone.name": name})
-            frozen = {"backbone.name": name} | ({"backbone.image_size": frozen_side} if frozen_side else {})
-            tuned = full.but({"backbone.name": small, "backbone.image_size": side}, epochs=epochs)
-            # Each run, and whether it needs an accelerator, as a hundred networks or a ViT-B/16 do.
-            runs = {
-                "paper": (full, True),
-                f"paper, reduced to {side} px and {epochs} ep.": (tuned, benchmark == "TinyImageNet"),
-                "paper, reduced to frozen": (
-                    full.but(frozen, {"backbone.fine_tune": False}),
-                    not frozen_side,
-                ),
-            }
-            frozen |= {"stream.num_tasks": full.config.stream.num_tasks}
-            for method, title in [("gkde", "default"), *((m, METHODS[m]) for m in ("ranpac", "slda", "ncm"))]:
-                unadapted = {"backbone.adapt": False} if method == "gkde" else {}
-                runs[f"{title}, frozen"] = Run(method, dataset).but(frozen, unadapted), not frozen_side
-            ours = {
-                title: lab.seeds(run.but(LAST_ROW_ONLY), 1, heavy) for title, (run, heavy) in runs.items()
-            }
-            whole, *reduced = list(ours.values())[:3]
-            claims.append(Claim(f"{benchmark}, {network}", published, full, whole, reduced))
-            rows += [
-                [benchmark, f"`{runs[title][0].config.backbone.name}`", title, *run_cells(records)]
-                for title, records in ours.items()
-                if records
-            ]
+            reduced, others = _reduced_runs(full, (benchmark, name))
+            ours = {}
+            for title, run in ({"paper": full} | reduced | others).items():
+                used = run.config.backbone.name
+                ours[title] = lab.seeds(run.but(LAST_ROW_ONLY), 1, heavy=run is full or used == "vit_b16")
+                rows += [[benchmark, f"`{used}`", title, *run_cells(ours[title])]] if ours[title] else []
+            smaller = [ours[title] for title in reduced]
+            claims.append(Claim(f"{benchmark}, {network}", published, full, ours["paper"], smaller))
     return claims_table(claims) + "\n\n" + table(["Benchmark", "Network", "Run", *RUN_COLUMNS], rows)
 
 

@@ -115,11 +115,13 @@ class Lab:
         config, source = run.config, run.features or run
         data = self.load(run.dataset, config.stream.image_side)
         backbone = choose_backbone(data.x_train.shape[1:], config)
-        if not config.backbone.fine_tune and backbone != "identity":
+        # A subset's images are extracted as they come, and the next run finds them in the cache.
+        if not config.backbone.fine_tune and backbone != "identity" and not config.stream.tests_per_task:
             data = as_features(METHODS[source.method], source.config, run.dataset, data, self.workdir)
             config = run.but({"backbone.name": "identity"}).config
         workdir = self.workdir / digest([run.command, code_hash(run.code, backbone in RECIPES)])
-        results = experiment.run(METHODS[run.method], config, data, workdir)
+        cache_dir = str(self.workdir / "cache")
+        results = experiment.run(METHODS[run.method], config, data, workdir, cache_dir=cache_dir)
         risks = [event for event in read_scalars(workdir) if "source_risk" in event]
         shutil.rmtree(workdir)
         network = {"network": True} if backbone in RECIPES else {}
